@@ -2,31 +2,38 @@
 
 import sys
 import time
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import export, lax
 from jax.extend import backend
+from jaxlib.xla_client import LoadedExecutable
 
 import stablehlo_passes as shp
+
+Result = TypeVar("Result")
+Case: TypeAlias = tuple[Callable[[jax.Array], jax.Array], tuple[int, ...]]
+"""A function, and the shape of its argument."""
 
 RANDOM = np.random.default_rng(0)
 
 
-def average_pool():
-    def pool(x):
+def average_pool() -> Case:
+    def pool(x: jax.Array) -> jax.Array:
         return lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
 
     return lambda x: pool(x) / pool(jnp.ones_like(x)), (1, 56, 56, 64)
 
 
-def argsort():
+def argsort() -> Case:
     keys = RANDOM.standard_normal(20_000, np.float32)
     return lambda x: x[jnp.argsort(keys)], keys.shape
 
 
-def scatter():
+def scatter() -> Case:
     """The degrees of a fixed graph's nodes."""
     nodes, edges = 100_000, RANDOM.integers(100_000, size=500_000, dtype=np.int32)
     return lambda x: x / jnp.ones(nodes).at[edges].add(1), (nodes,)
@@ -35,17 +42,17 @@ def scatter():
 CASES = {case.__name__: case for case in (average_pool, argsort, scatter)}
 
 
-def timed(function, *arguments):
+def timed(function: Callable[[str], Result], text: str) -> tuple[Result, float]:
     start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
+    return function(text), time.perf_counter() - start
 
 
-def compile_module(module):
+def compile_module(module: str) -> LoadedExecutable:
     device = jax.devices()[0]
     return device.client.compile_and_load(module, [device], backend.get_compile_options(1, 1))
 
 
-def main():
+def main() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     jax.jit(jnp.sin)(1.0)  # Starts the compiler.
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")

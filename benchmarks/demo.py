@@ -9,7 +9,7 @@ from benchmarks.workloads import Workload
 from stablehlo_passes.runtime.timing import time_interleaved
 
 
-def main():
+def main() -> None:
     has_gpu = jax.default_backend() == "gpu"
     model = GPT2() if has_gpu else GPT2(layers=2, width=256, heads=4)
     tokens = np.random.default_rng(0).integers(

@@ -3,16 +3,21 @@
 Weights are f32 under bf16 autocast for training, and bf16 for inference.
 """
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
+from flax import linen
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.aliases import Call
 from benchmarks.models import efficientnet, llama, mobilenet, resnet, transformer, unet
+from benchmarks.workloads import Workload
 
 
 class Layer(nn.Module):
-    def __init__(self, width, heads, norm_first, causal):
+    def __init__(self, width: int, heads: int, norm_first: bool, causal: bool) -> None:
         super().__init__()
         self.heads, self.norm_first, self.causal = heads, norm_first, causal
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
@@ -21,8 +26,8 @@ class Layer(nn.Module):
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
-    def forward(self, x, mask):
-        def attention(x):
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        def attention(x: torch.Tensor) -> torch.Tensor:
             q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
             y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal)
             return self.out(y.transpose(1, 2).flatten(2))
@@ -33,7 +38,7 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, model, shape):
+    def __init__(self, model: transformer.Transformer, shape: Sequence[int]) -> None:
         super().__init__()
         self.kind, width = type(model), model.width
         if self.kind is transformer.ViT:
@@ -51,7 +56,7 @@ class Transformer(nn.Module):
             pooler = [nn.Linear(width, width), nn.Tanh()] if is_bert else []
             self.head = nn.Sequential(*pooler, nn.Linear(width, model.classes))
 
-    def forward(self, x, is_real=None):
+    def forward(self, x: torch.Tensor, is_real: torch.Tensor | None = None) -> torch.Tensor:
         x = self.embed(x)
         if self.kind is transformer.ViT:
             x = torch.cat([self.token.expand(len(x), 1, -1), x.flatten(2).mT], 1)
@@ -65,7 +70,7 @@ class Transformer(nn.Module):
 
 
 class LlamaLayer(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model: llama.Llama) -> None:
         super().__init__()
         width, hidden, self.depth = model.width, model.width * 11 // 4, model.width // model.heads
         sizes = [width, *[model.key_heads * self.depth] * 2]
@@ -74,14 +79,14 @@ class LlamaLayer(nn.Module):
         self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
         self.norms = nn.ModuleList(nn.RMSNorm(width) for _ in range(2))
 
-    def rotary(self, x):
+    def rotary(self, x: torch.Tensor) -> torch.Tensor:
         half = self.depth // 2
         rates = 10000.0 ** (-torch.arange(half, device=x.device) / half)
         angles = torch.arange(x.shape[2], device=x.device)[:, None] * rates
         (a, b), cos, sin = x.float().chunk(2, -1), angles.cos(), angles.sin()
         return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
-    def layer(self, x):
+    def layer(self, x: torch.Tensor) -> torch.Tensor:
         y = self.norms[0](x)
         q, k, v = (dense(y).unflatten(2, (-1, self.depth)).transpose(1, 2) for dense in self.qkv)
         y = F.scaled_dot_product_attention(
@@ -91,11 +96,11 @@ class LlamaLayer(nn.Module):
         y = self.norms[1](x)
         return x + self.down(F.silu(self.gate(y)) * self.up(y))
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.utils.checkpoint.checkpoint(self.layer, x, use_reentrant=False)
 
 
-def build_llama(model):
+def build_llama(model: llama.Llama) -> nn.Sequential:
     return nn.Sequential(
         nn.Embedding(model.vocabulary, model.width),
         *(LlamaLayer(model) for _ in range(model.layers)),
@@ -105,25 +110,32 @@ def build_llama(model):
 
 
 class Joined(nn.Module):
-    def __init__(self, join, main, side=()):
+    def __init__(
+        self,
+        join: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        main: Sequence[nn.Module],
+        side: Sequence[nn.Module] = (),
+    ) -> None:
         super().__init__()
         self.join, self.main, self.side = join, nn.Sequential(*main), nn.Sequential(*side)
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.join(self.side(x), self.main(x))
 
 
-def conv_norm(inputs, outputs, size=1, stride=1, groups=1):
+def conv_norm(
+    inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-def classifier(layers, features, classes):
+def classifier(layers: Sequence[nn.Module], features: int, classes: int) -> nn.Sequential:
     pooling = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return nn.Sequential(*layers, *pooling, nn.Linear(features, classes))
 
 
-def build_resnet(model):
+def build_resnet(model: resnet.ResNet) -> nn.Sequential:
     layers = [*conv_norm(3, model.width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     inputs = model.width
     for stage, count in enumerate(model.blocks):
@@ -137,7 +149,9 @@ def build_resnet(model):
     return classifier(layers, inputs, model.classes)
 
 
-def build_inverted_residuals(model):
+def build_inverted_residuals(
+    model: mobilenet.MobileNetV2 | efficientnet.EfficientNetB0,
+) -> nn.Sequential:
     is_gated = isinstance(model, efficientnet.EfficientNetB0)
     activation = nn.SiLU if is_gated else nn.ReLU6
     layers, inputs = [*conv_norm(3, 32, 3, 2), activation()], 32
@@ -156,8 +170,8 @@ def build_inverted_residuals(model):
     return classifier(layers, model.head, model.classes)
 
 
-def build_unet(model):
-    def block(inputs, outputs):
+def build_unet(model: unet.UNet) -> nn.Sequential:
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
         return [
             *conv_norm(inputs, outputs, 3),
             nn.ReLU(),
@@ -165,7 +179,7 @@ def build_unet(model):
             nn.ReLU(),
         ]
 
-    def level(inputs, width, *deeper):
+    def level(inputs: int, width: int, *deeper: int) -> list[nn.Module]:
         if not deeper:
             return block(inputs, width)
         below = [nn.MaxPool2d(2), *level(width, *deeper), nn.Upsample(scale_factor=2)]
@@ -176,7 +190,7 @@ def build_unet(model):
     return nn.Sequential(*level(3, *model.widths), head)
 
 
-def build(model, shape):
+def build(model: linen.Module, shape: Sequence[int]) -> nn.Module:
     match model:
         case transformer.Transformer():
             return Transformer(model, shape)
@@ -191,13 +205,13 @@ def build(model, shape):
     return nn.Conv2d(shape[-1], model.features, model.kernel_size, padding="same", bias=False)
 
 
-def compiled_step(workload):
+def compiled_step(workload: Workload) -> Call:
     """A call that runs the workload once, already compiled."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
 
-    def tensor(array):
+    def tensor(array: np.ndarray) -> torch.Tensor:
         if array.ndim < 4:
             return torch.as_tensor(
                 array.astype(bool if array.dtype == bool else int), device=device
@@ -217,11 +231,11 @@ def compiled_step(workload):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     @torch.compile
-    def loss():
+    def loss() -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16):
             return F.cross_entropy(model(*inputs).flatten(0, -2).float(), labels)
 
-    def train():
+    def train() -> None:
         loss().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -232,21 +246,21 @@ def compiled_step(workload):
 class _Step:
     """Each call gives something that `jax.block_until_ready` can wait for."""
 
-    def __init__(self, run):
+    def __init__(self, run: Callable[[], object]) -> None:
         self._run = run
         self().block_until_ready()
 
-    def __call__(self):
+    def __call__(self) -> "_Finished":
         self._run()
         return _Finished()
 
 
 class _Finished:
-    def __init__(self):
+    def __init__(self) -> None:
         self._event = (
             torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
         )
 
-    def block_until_ready(self):
+    def block_until_ready(self) -> None:
         if self._event:
             self._event.synchronize()

@@ -36,21 +36,21 @@ _COLLECTIVE = re.compile(
 
 
 class Compiled(NamedTuple):
-    calls: Counter
-    collectives: Counter
+    calls: Counter[str]
+    collectives: Counter[str]
     temporary_bytes: int
 
 
-def is_available():
+def is_available() -> bool:
     return any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
 
 
-def count_collectives(hlo):
+def count_collectives(hlo: str) -> Counter[str]:
     return Counter(_COLLECTIVE.findall(hlo))
 
 
 @functools.cache
-def _devices(count):
+def _devices(count: int) -> tuple[xla_client.Device, ...]:
     xla_bridge.backends()  # Loads the plugin.
     topology = xla_bridge._topology_factories["cuda"](
         "", target_config=_H100, topology=f"1x1x{count}"
@@ -58,7 +58,7 @@ def _devices(count):
     return tuple(topology._make_compile_only_devices())
 
 
-def compile_for_h100(text):
+def compile_for_h100(text: str) -> Compiled:
     """For as many devices as the module has partitions."""
     module = reading.read(text)
     devices = _devices(module.partitions)

@@ -21,18 +21,18 @@ from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.target import Target
 
 
-def training_step(layers):
+def training_step(layers: int) -> str:
     workload = WORKLOADS["gpt2-train-16x1024"](tiny=True)
     workload = dataclasses.replace(workload, model=workload.model.clone(layers=layers))
     function, arguments = workload.program()
     return jax.jit(function).lower(*arguments).as_text()
 
 
-def peak_mebibytes():
+def peak_mebibytes() -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def measure(text):
+def measure(text: str) -> str:
     context = reading.new_context()
     ctypes.CDLL(None).malloc_trim(0)  # Or a small module would fit in what the imports freed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -51,7 +51,7 @@ def measure(text):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--layers", type=int, nargs="*", default=[])

@@ -9,6 +9,7 @@ Fails if the rewritten bf16 logits are over 1.5 times as far from the f32 model'
 import argparse
 import re
 import sys
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 import stablehlo_passes as shp
+from benchmarks.aliases import Variables
 from benchmarks.models.resnet import ResNet
 
 REPOSITORY = "timm/resnet50.a1_in1k"
@@ -27,7 +29,7 @@ SIZE, MEAN, STD = 224, np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.2
 MAX_ERROR_RATIO = 1.5
 
 
-def flax_variables(tensors):
+def flax_variables(tensors: Mapping[str, np.ndarray]) -> Variables:
     """Renames and transposes timm's tensors."""
     variables = {}
     for name, tensor in tensors.items():
@@ -43,7 +45,7 @@ def flax_variables(tensors):
     return jax.device_put(unflatten_dict(variables))
 
 
-def photograph(name):
+def photograph(name: str) -> jax.Array:
     """The central square, normalized as in training."""
     image = getattr(skimage.data, name)().astype(np.float32) / 255
     image = np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3))
@@ -53,7 +55,7 @@ def photograph(name):
     return (jax.image.resize(square, (SIZE, SIZE, 3), "cubic") - MEAN) / STD
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--weights", help=f"a local copy of {REPOSITORY}'s model.safetensors")
     path = parser.parse_args().weights or hf_hub_download(REPOSITORY, "model.safetensors")

@@ -7,11 +7,12 @@ import argparse
 import json
 from pathlib import Path
 
-FORMAT_VERSION = 1
+from benchmarks.results_file import Document
+
 BASELINE = "jax.jit"
 
 
-def table(document):
+def table(document: Document) -> str:
     lines = [
         "| row | variant | ms | spread | speed-up | temporary GiB | lower + compile, s | agrees |",
         "|---|---|--:|--:|--:|--:|--:|---|",
@@ -36,7 +37,7 @@ def table(document):
     return "\n".join([*lines, "", f"{document['device']}; {versions}"])
 
 
-def save_chart(document, path):
+def save_chart(document: Document, path: Path) -> None:
     from matplotlib import pyplot
 
     rows = document["rows"]
@@ -63,7 +64,7 @@ def save_chart(document, path):
         figure.savefig(path, metadata={"Date": None})
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
     parser.add_argument("--chart", type=Path)

@@ -1,15 +1,25 @@
 """One row of the benchmark: compile each variant, check their results, then time them."""
 
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import stablehlo_passes as shp
+from benchmarks.aliases import Call, Tree
+from benchmarks.results_file import Measurement, Verdict
+from benchmarks.workloads import Workload
 from stablehlo_passes.runtime.comparison import compare
+from stablehlo_passes.runtime.freezing import Frozen
+from stablehlo_passes.runtime.optimizing import Optimized
 from stablehlo_passes.runtime.timing import time_interleaved
+
+Place: TypeAlias = Callable[[np.ndarray], jax.Array]
 
 STOCK, OURS, FROZEN, BY_HAND = "jax.jit", "optimize", "freeze", "by hand"
 
@@ -17,42 +27,50 @@ STOCK, OURS, FROZEN, BY_HAND = "jax.jit", "optimize", "freeze", "by hand"
 class Variant:
     """Lowered at once, and compiled in the background."""
 
-    def __init__(self, jitted, arguments, compiler: Executor, **compiler_options):
+    def __init__(
+        self,
+        jitted: jax.stages.Wrapped | Optimized | Frozen,
+        arguments: tuple[Tree, ...],
+        compiler: Executor,
+        **compiler_options: int,
+    ) -> None:
         start = time.perf_counter()
         self.arguments = arguments
         lowered = jitted.lower(*arguments)
         self.lowering_seconds = time.perf_counter() - start
         self._compilation = compiler.submit(self._compile, lowered, compiler_options)
 
-    def _compile(self, lowered, options):
+    def _compile(self, lowered: jax.stages.Lowered, options: dict[str, int]) -> jax.stages.Compiled:
         start = time.perf_counter()
         compiled = lowered.compile(options or None)
         self.compile_seconds = time.perf_counter() - start
         return compiled
 
-    def wait(self):
+    def wait(self) -> None:
         """A failure is raised only when the variant is used."""
         self._compilation.exception()
 
     @property
-    def compiled(self):
+    def compiled(self) -> jax.stages.Compiled:
         return self._compilation.result()
 
-    def ready_to_call(self, place):
+    def ready_to_call(self, place: Place) -> Call:
         return partial(self.compiled, *jax.tree.map(place, self.arguments))
 
 
 class FrozenVariant(Variant):
-    def __init__(self, frozen, arguments, compiler):
+    def __init__(self, frozen: Frozen, arguments: tuple[Tree, ...], compiler: Executor) -> None:
         super().__init__(frozen, arguments, compiler)
         self._frozen = frozen
 
-    def ready_to_call(self, place):
+    def ready_to_call(self, place: Place) -> Call:
         return partial(self._frozen, *jax.tree.map(place, self.arguments))
 
 
 class Row:
-    def __init__(self, name, workload, pipelines, compiler):
+    def __init__(
+        self, name: str, workload: Workload, pipelines: Mapping[str, str], compiler: Executor
+    ) -> None:
         """`pipelines` names further variants of ours."""
         self.name, self.workload = name, workload
         function, arguments = workload.program()
@@ -73,15 +91,15 @@ class Row:
         function, arguments = workload.program_in_f32()
         self._in_f32 = Variant(jax.jit(function), arguments, compiler, xla_gpu_autotune_level=0)
 
-    def wait(self):
+    def wait(self) -> None:
         for variant in [*self.variants.values(), self._in_f32]:
             variant.wait()
 
-    def measure(self, rounds, others):
+    def measure(self, rounds: int, others: dict[str, Call]) -> dict[str, Measurement]:
         """`others` holds calls that are timed beside the variants."""
         on_device = {}
 
-        def place(array):
+        def place(array: np.ndarray) -> jax.Array:
             if id(array) not in on_device:
                 on_device[id(array)] = jax.device_put(array)
             return on_device[id(array)]
@@ -99,7 +117,7 @@ class Row:
                 }
         return results
 
-    def _check(self, calls, in_f32):
+    def _check(self, calls: Mapping[str, Call], in_f32: Call) -> dict[str, Verdict]:
         """A result may be about as far from the f32 model's as the stock one is."""
         reference = jax.tree.leaves(jax.block_until_ready(in_f32()))
         paths, stock = zip(*jax.tree.leaves_with_path(calls[STOCK]()), strict=True)

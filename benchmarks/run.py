@@ -8,6 +8,7 @@ import fnmatch
 import json
 import os
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -16,13 +17,15 @@ import jax
 from rich.progress import track
 
 from benchmarks import results
+from benchmarks.aliases import Call
+from benchmarks.results_file import FORMAT_VERSION, Environment
 from benchmarks.rows import BY_HAND, Row
 from benchmarks.workloads import WORKLOADS
 from stablehlo_passes.passes import registry
 from stablehlo_passes.target import Target
 
 
-def parse_arguments(arguments):
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], help=f"names or patterns: {', '.join(WORKLOADS)}")
@@ -41,7 +44,7 @@ def parse_arguments(arguments):
     return options
 
 
-def ablations():
+def ablations() -> dict[str, str]:
     steps = registry.default(Target.parse("cuda"))
     lowered_by = {step.lowers: step.name for step in steps}
     return {
@@ -52,7 +55,7 @@ def ablations():
     }
 
 
-def environment(options):
+def environment(options: argparse.Namespace) -> Environment:
     packages = ["jax", "flax", *["torch"] * options.torch]
     return {
         "device": jax.devices()[0].device_kind,
@@ -63,10 +66,10 @@ def environment(options):
     }
 
 
-def main(arguments=None):
+def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
     pipelines = {text: text for text in options.pipeline} | (ablations() if options.ablate else {})
-    document = {"version": results.FORMAT_VERSION, **environment(options), "rows": {}}
+    document = {"version": FORMAT_VERSION, **environment(options), "rows": {}}
 
     # Nothing is timed until all is compiled, since XLA tunes its kernels on the same device.
     with ThreadPoolExecutor(options.jobs) as compiler:
@@ -99,7 +102,7 @@ def main(arguments=None):
     return int(not succeeded)
 
 
-def others(row, options):
+def others(row: Row, options: argparse.Namespace) -> dict[str, Call]:
     if not options.torch:
         return {}
     from benchmarks import in_torch

@@ -1,10 +1,10 @@
 """The benchmark's rows: ordinary models, their inputs, and their training steps."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -13,12 +13,15 @@ import numpy as np
 import optax
 
 from benchmarks import by_hand
+from benchmarks.aliases import Function, Program, Rewritten, Tree, Variables
 from benchmarks.models.efficientnet import EfficientNetB0
 from benchmarks.models.llama import Llama
 from benchmarks.models.mobilenet import MobileNetV2
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.transformer import BERT, GPT2, ViT
 from benchmarks.models.unet import UNet
+
+Model = TypeVar("Model", bound=nn.Module)
 
 OPTIMIZER = optax.adamw(1e-4)
 
@@ -29,15 +32,14 @@ class Workload:
     inputs: tuple[np.ndarray, ...]
     labels: np.ndarray | None = None
     """Given for training."""
-    rewrite_by_hand: Callable[..., tuple[Callable[..., Any], Any]] | None = None
-    """From a model and its variables to the `apply` and the variables of a hand-tuned one."""
+    rewrite_by_hand: Callable[[nn.Module, Variables], Rewritten] | None = None
     freezes: bool = False
 
     @cached_property
-    def variables(self):
+    def variables(self) -> Variables:
         return initial_variables(self.model, self.inputs)
 
-    def program(self, apply=None, variables=None):
+    def program(self, apply: Function | None = None, variables: Variables | None = None) -> Program:
         """The function to compile, and its arguments."""
         apply, variables = apply or self.model.apply, variables or self.variables
         if self.labels is None:
@@ -48,18 +50,24 @@ class Workload:
         )
         return partial(training_step, apply), (variables, moments, self.inputs, self.labels)
 
-    def program_in_f32(self):
-        def apply(variables, *inputs, **options):
+    def program_in_f32(self) -> Program:
+        def apply(variables: Variables, *inputs: jax.Array, **options: object) -> Tree:
             return self.model.clone(dtype=jnp.float32).apply(variables, *inputs, **options)
 
         return self.program(apply)
 
-    def program_by_hand(self):
+    def program_by_hand(self) -> Program:
         return self.program(*self.rewrite_by_hand(self.model, self.variables))
 
 
-def training_step(apply, variables, moments, inputs, labels):
-    def loss_of(params):
+def training_step(
+    apply: Function,
+    variables: Variables,
+    moments: optax.OptState,
+    inputs: Sequence[jax.Array],
+    labels: jax.Array,
+) -> tuple[Variables, optax.OptState, jax.Array]:
+    def loss_of(params: Tree) -> tuple[jax.Array, Variables]:
         current, statistics = {**variables, "params": params}, {}
         if "batch_stats" in variables:
             logits, statistics = apply(current, *inputs, train=True, mutable="batch_stats")
@@ -77,11 +85,11 @@ def training_step(apply, variables, moments, inputs, labels):
     )
 
 
-def initial_variables(model, inputs):
+def initial_variables(model: nn.Module, inputs: Sequence[np.ndarray]) -> Variables:
     """Random weights of a usual size, made without compiling `init`."""
     random = np.random.default_rng(0)
 
-    def fill(path, leaf):
+    def fill(path: Sequence[jax.tree_util.DictKey], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         noise = random.standard_normal(leaf.shape, np.float32)
         if path[-1].key in ("scale", "var"):
             return 1 + noise / 16
@@ -91,25 +99,32 @@ def initial_variables(model, inputs):
     return jax.tree.map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), *inputs))
 
 
-def _integers(limit, *shape):
+def _integers(limit: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(1).integers(limit, size=shape, dtype=np.int32)
 
 
-def _images(*shape):
+def _images(*shape: int) -> np.ndarray:
     return np.random.default_rng(1).standard_normal(shape, np.float32).astype(jnp.bfloat16)
 
 
-def _sized(cls, tiny):
+def _sized(cls: type[Model], tiny: bool) -> Model:
     return cls.tiny() if tiny else cls()
 
 
-def _decoder(cls, rewrite, batch, length, tiny, training=True):
+def _decoder(
+    cls: type[GPT2 | Llama],
+    rewrite: Callable[..., Rewritten],
+    batch: int,
+    length: int,
+    tiny: bool,
+    training: bool = True,
+) -> Workload:
     model = _sized(cls, tiny)
     tokens = _integers(model.vocabulary, *((2, 33) if tiny else (batch, length + 1)))
     return Workload(model, (tokens[:, :-1],), tokens[:, 1:] if training else None, rewrite)
 
 
-def _bert(tiny, padded=True, training=False):
+def _bert(tiny: bool, padded: bool = True, training: bool = False) -> Workload:
     model, (batch, length) = _sized(BERT, tiny), (4, 32) if tiny else (64, 512)
     inputs = (_integers(model.vocabulary, batch, length),)
     if padded:
@@ -117,19 +132,19 @@ def _bert(tiny, padded=True, training=False):
     return Workload(model, inputs, _integers(8, batch) if training else None, by_hand.encoder)
 
 
-def _vit(tiny):
+def _vit(tiny: bool) -> Workload:
     batch, side = (2, 64) if tiny else (128, 224)
     inputs = (_images(batch, side, side, 3),)
     return Workload(_sized(ViT, tiny), inputs, _integers(1000, batch), by_hand.encoder)
 
 
-def _classifier(cls, tiny):
+def _classifier(cls: type[ResNet | MobileNetV2 | EfficientNetB0], tiny: bool) -> Workload:
     images = _images(*((2, 32, 32, 3) if tiny else (256, 224, 224, 3)))
     rewrite = partial(by_hand.folded, images=images)
     return Workload(_sized(cls, tiny), (images,), rewrite_by_hand=rewrite, freezes=True)
 
 
-def _resnet_training(tiny):
+def _resnet_training(tiny: bool) -> Workload:
     inference = _classifier(ResNet, tiny)
     labels = _integers(inference.model.classes, len(inference.inputs[0]))
     return dataclasses.replace(
@@ -137,12 +152,12 @@ def _resnet_training(tiny):
     )
 
 
-def _unet(tiny):
+def _unet(tiny: bool) -> Workload:
     images = _images(*((2, 3, 16, 16) if tiny else (32, 3, 256, 256)))
     return Workload(_sized(UNet, tiny), (images,), freezes=True)
 
 
-def _convolution(tiny):
+def _convolution(tiny: bool) -> Workload:
     model = nn.Conv(250, (3, 3), use_bias=False, dtype=jnp.bfloat16)
     images = _images(*((2, 8, 8, 250) if tiny else (64, 56, 56, 250)))
     return Workload(model, (images,), rewrite_by_hand=by_hand.padded_channels)

@@ -1,10 +1,12 @@
 """EfficientNet-B0, without dropout and stochastic depth."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from .mobilenet import ConvNorm
 
@@ -25,10 +27,10 @@ class MBConv(nn.Module):
     features: int
     stride: int
     size: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, train):
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y, width = x, x.shape[-1] * self.expansion
         if self.expansion > 1:
             y = nn.swish(ConvNorm(width, dtype=self.dtype)(y, train))
@@ -46,14 +48,14 @@ class EfficientNetB0(nn.Module):
     stages: Sequence[tuple[int, int, int, int, int]] = STAGES
     head: int = 1280
     classes: int = 1000
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(stages=STAGES[:2], head=32, classes=10, **fields)
 
     @nn.compact
-    def __call__(self, x, train=False):
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         x = nn.swish(ConvNorm(32, 3, 2, dtype=self.dtype)(x, train))
         for expansion, features, count, stride, size in self.stages:
             for block in range(count):

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
-def rotary(x):
+def rotary(x: jax.Array) -> jax.Array:
     length, half = x.shape[1], x.shape[-1] // 2
     angles = jnp.arange(length)[:, None, None] * 10000.0 ** (-jnp.arange(half) / half)
     a, b = jnp.split(x.astype(jnp.float32), 2, -1)
@@ -20,11 +21,11 @@ def rotary(x):
 class Layer(nn.Module):
     heads: int
     key_heads: int
-    attention_fn: Callable[..., Any]
-    dtype: Any
+    attention_fn: Callable[..., jax.Array]
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, _):
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
         width = x.shape[-1]
         dense = partial(nn.Dense, use_bias=False, dtype=self.dtype)
         y, depth = nn.RMSNorm(dtype=self.dtype)(x), width // self.heads
@@ -46,15 +47,15 @@ class Llama(nn.Module):
     heads: int = 16
     key_heads: int = 4
     vocabulary: int = 32000
-    attention_fn: Callable[..., Any] = jax.nn.dot_product_attention
-    dtype: Any = jnp.bfloat16
+    attention_fn: Callable[..., jax.Array] = jax.nn.dot_product_attention
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(layers=2, width=64, heads=4, key_heads=2, vocabulary=128, **fields)
 
     @nn.compact
-    def __call__(self, tokens):
+    def __call__(self, tokens: jax.Array) -> jax.Array:
         layers = nn.scan(
             nn.remat(Layer, prevent_cse=False),
             variable_axes={"params": 0},

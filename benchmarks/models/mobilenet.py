@@ -1,10 +1,12 @@
 """MobileNetV2."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 # Expansion, channels, blocks, and the first block's stride.
 STAGES = (
@@ -23,10 +25,10 @@ class ConvNorm(nn.Module):
     size: int = 1
     stride: int = 1
     groups: int = 1
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @nn.compact
-    def __call__(self, x, train):
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = nn.Conv(
             self.features,
             (self.size, self.size),
@@ -42,10 +44,10 @@ class InvertedResidual(nn.Module):
     expansion: int
     features: int
     stride: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, train):
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y, width = x, x.shape[-1] * self.expansion
         if self.expansion > 1:
             y = nn.relu6(ConvNorm(width, dtype=self.dtype)(y, train))
@@ -60,14 +62,14 @@ class MobileNetV2(nn.Module):
     stages: Sequence[tuple[int, int, int, int]] = STAGES
     head: int = 1280
     classes: int = 1000
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(stages=STAGES[:2], head=32, classes=10, **fields)
 
     @nn.compact
-    def __call__(self, x, train=False):
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         x = nn.relu6(ConvNorm(32, 3, 2, dtype=self.dtype)(x, train))
         for expansion, features, count, stride in self.stages:
             for block in range(count):

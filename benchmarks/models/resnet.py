@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 class Bottleneck(nn.Module):
     width: int
     stride: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, train):
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         conv = partial(nn.Conv, use_bias=False, dtype=self.dtype)
         norm = partial(nn.BatchNorm, use_running_average=not train, momentum=0.9, dtype=self.dtype)
         y = conv(self.width, (1, 1), name="conv1")(x)
@@ -35,14 +37,14 @@ class ResNet(nn.Module):
     blocks: Sequence[int] = (3, 4, 6, 3)
     width: int = 64
     classes: int = 1000
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(blocks=(2, 1), width=8, classes=10, **fields)
 
     @nn.compact
-    def __call__(self, x, train=False):
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         x = nn.Conv(self.width, (7, 7), 2, 3, use_bias=False, dtype=self.dtype, name="conv1")(x)
         x = nn.BatchNorm(not train, momentum=0.9, dtype=self.dtype, name="bn1")(x)
         x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), ((1, 1), (1, 1)))

@@ -1,27 +1,29 @@
 """GPT-2 small, BERT-base and ViT-B/16, without dropout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 class Block(nn.Module):
     heads: int
     norm_first: bool
-    attention_fn: Callable[..., Any]
-    dtype: Any
+    attention_fn: Callable[..., jax.Array]
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, mask):
-        def attention(x):
+    def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        def attention(x: jax.Array) -> jax.Array:
             layer = nn.MultiHeadDotProductAttention(
                 self.heads, self.dtype, attention_fn=self.attention_fn
             )
             return layer(x, mask=mask)
 
-        def mlp(x):
+        def mlp(x: jax.Array) -> jax.Array:
             hidden = nn.gelu(nn.Dense(4 * x.shape[-1], dtype=self.dtype)(x))
             return nn.Dense(x.shape[-1], dtype=self.dtype)(hidden)
 
@@ -37,14 +39,16 @@ class Transformer(nn.Module):
     layers: int = 12
     width: int = 768
     heads: int = 12
-    attention_fn: Callable[..., Any] = nn.dot_product_attention
-    dtype: Any = jnp.bfloat16
+    attention_fn: Callable[..., jax.Array] = nn.dot_product_attention
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(layers=2, width=64, heads=2, **fields)
 
-    def encode(self, x, mask=None, norm_first=True):
+    def encode(
+        self, x: jax.Array, mask: jax.Array | None = None, norm_first: bool = True
+    ) -> jax.Array:
         positions = self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
         x = x + positions.astype(self.dtype)
         if not norm_first:
@@ -60,7 +64,7 @@ class GPT2(Transformer):
     vocabulary: int = 50257
 
     @nn.compact
-    def __call__(self, tokens):
+    def __call__(self, tokens: jax.Array) -> jax.Array:
         embedding = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)
         return embedding.attend(self.encode(embedding(tokens), nn.make_causal_mask(tokens)))
 
@@ -72,7 +76,7 @@ class BERT(Transformer):
     classes: int = 8
 
     @nn.compact
-    def __call__(self, tokens, is_real=None):
+    def __call__(self, tokens: jax.Array, is_real: jax.Array | None = None) -> jax.Array:
         mask = None if is_real is None else nn.make_attention_mask(is_real, is_real)
         x = nn.Embed(self.vocabulary, self.width, dtype=self.dtype)(tokens)
         x = self.encode(x, mask, norm_first=False)
@@ -86,7 +90,7 @@ class ViT(Transformer):
     classes: int = 1000
 
     @nn.compact
-    def __call__(self, images):
+    def __call__(self, images: jax.Array) -> jax.Array:
         x = nn.Conv(self.width, (16, 16), 16, "VALID", dtype=self.dtype)(images)
         x = x.reshape(len(x), -1, self.width)
         token = self.param("token", nn.initializers.zeros, (1, 1, self.width))

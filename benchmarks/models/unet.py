@@ -1,11 +1,13 @@
 """A channels-first U-Net whose widths, like those of a pruned model, are no multiples of 8."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 
 class Conv(nn.Module):
@@ -13,10 +15,10 @@ class Conv(nn.Module):
 
     features: int
     size: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x):
+    def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.features, x.shape[1], self.size, self.size)
         kernel = self.param("kernel", nn.initializers.he_normal(in_axis=1, out_axis=0), shape)
         return lax.conv(x.astype(self.dtype), kernel.astype(self.dtype), (1, 1), "SAME")
@@ -24,10 +26,10 @@ class Conv(nn.Module):
 
 class Block(nn.Module):
     features: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, x, train):
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         for _ in range(2):
             x = Conv(self.features, 3, self.dtype)(x)
             x = nn.relu(nn.BatchNorm(not train, axis=1, momentum=0.9, dtype=self.dtype)(x))
@@ -39,14 +41,14 @@ class UNet(nn.Module):
 
     widths: Sequence[int] = (45, 90, 180, 350)
     classes: int = 2
-    dtype: Any = jnp.bfloat16
+    dtype: DTypeLike = jnp.bfloat16
 
     @classmethod
-    def tiny(cls, **fields):
+    def tiny(cls, **fields: object) -> Self:
         return cls(widths=(15, 30), **fields)
 
     @nn.compact
-    def __call__(self, x, train=False):
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         skips = []
         for width in self.widths[:-1]:
             skips.append(Block(width, self.dtype)(x, train))
