@@ -7,9 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks.results_file import Document
-
-BASELINE = "jax.jit"
+from benchmarks.results_file import STOCK, Document
 
 
 def table(document: Document) -> str:
@@ -21,11 +19,11 @@ def table(document: Document) -> str:
         for label, variant in variants.items():
             is_jax = "temporary_bytes" in variant
             cells = [
-                name if label == BASELINE else "",
+                name if label == STOCK else "",
                 label,
                 f"{variant['ms']:.2f}",
                 f"±{variant['spread']:.1%}",
-                f"{variants[BASELINE]['ms'] / variant['ms']:.2f}",
+                f"{variants[STOCK]['ms'] / variant['ms']:.2f}",
                 f"{variant['temporary_bytes'] / 2**30:.2f}" if is_jax else "",
                 f"{variant['lowering_seconds']:.1f} + {variant['compile_seconds']:.0f}"
                 if is_jax
@@ -49,7 +47,7 @@ def save_chart(document: Document, path: Path) -> None:
         having = [(y, row) for y, row in enumerate(rows.values()) if label in row]
         bars = axes.barh(
             [y + height * (list(row).index(label) - len(row) / 2) for y, row in having],
-            [row[BASELINE]["ms"] / row[label]["ms"] for _, row in having],
+            [row[STOCK]["ms"] / row[label]["ms"] for _, row in having],
             height,
             label=label,
             color=f"C{index}",

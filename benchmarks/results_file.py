@@ -3,6 +3,7 @@
 from typing import NotRequired, TypedDict
 
 FORMAT_VERSION = 1
+STOCK, OURS, FROZEN, BY_HAND = "jax.jit", "optimize", "freeze", "by hand"
 
 
 class Verdict(TypedDict, total=False):

@@ -12,7 +12,7 @@ import numpy as np
 
 import stablehlo_passes as shp
 from benchmarks.aliases import Call, Tree
-from benchmarks.results_file import Measurement, Verdict
+from benchmarks.results_file import BY_HAND, FROZEN, OURS, STOCK, Measurement, Verdict
 from benchmarks.workloads import Workload
 from stablehlo_passes.runtime.comparison import compare
 from stablehlo_passes.runtime.freezing import Frozen
@@ -20,8 +20,6 @@ from stablehlo_passes.runtime.optimizing import Optimized
 from stablehlo_passes.runtime.timing import time_interleaved
 
 Place: TypeAlias = Callable[[np.ndarray], jax.Array]
-
-STOCK, OURS, FROZEN, BY_HAND = "jax.jit", "optimize", "freeze", "by hand"
 
 
 class Variant:

@@ -18,8 +18,8 @@ from rich.progress import track
 
 from benchmarks import results
 from benchmarks.aliases import Call
-from benchmarks.results_file import FORMAT_VERSION, Environment
-from benchmarks.rows import BY_HAND, Row
+from benchmarks.results_file import BY_HAND, FORMAT_VERSION, Environment
+from benchmarks.rows import Row
 from benchmarks.workloads import WORKLOADS
 from stablehlo_passes.passes import registry
 from stablehlo_passes.target import Target

@@ -129,13 +129,14 @@ def _bert(tiny: bool, padded: bool = True, training: bool = False) -> Workload:
     inputs = (_integers(model.vocabulary, batch, length),)
     if padded:
         inputs += (np.arange(length) < length - _integers(length * 3 // 4, batch, 1),)
-    return Workload(model, inputs, _integers(8, batch) if training else None, by_hand.encoder)
+    labels = _integers(model.classes, batch) if training else None
+    return Workload(model, inputs, labels, by_hand.encoder)
 
 
 def _vit(tiny: bool) -> Workload:
-    batch, side = (2, 64) if tiny else (128, 224)
+    model, (batch, side) = _sized(ViT, tiny), (2, 64) if tiny else (128, 224)
     inputs = (_images(batch, side, side, 3),)
-    return Workload(_sized(ViT, tiny), inputs, _integers(1000, batch), by_hand.encoder)
+    return Workload(model, inputs, _integers(model.classes, batch), by_hand.encoder)
 
 
 def _classifier(cls: type[ResNet | MobileNetV2 | EfficientNetB0], tiny: bool) -> Workload:
