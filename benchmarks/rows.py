@@ -45,8 +45,8 @@ class Variant:
         return compiled
 
     def wait(self) -> None:
-        """A failure is raised only when the variant is used."""
-        self._compilation.exception()
+        """Raises what the compiler raised."""
+        self._compilation.result()
 
     @property
     def compiled(self) -> jax.stages.Compiled:

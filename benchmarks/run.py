@@ -5,34 +5,52 @@ python -m benchmarks.run [ROW ...] [--output FILE.json]
 
 import argparse
 import fnmatch
-import json
+import importlib.util
+import math
 import os
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 import jax
 from rich.progress import track
 
-from benchmarks import results
+from benchmarks import results, results_file
 from benchmarks.aliases import Call
-from benchmarks.results_file import BY_HAND, FORMAT_VERSION, Environment
+from benchmarks.results_file import BY_HAND, Environment, Measurement
 from benchmarks.rows import Row
 from benchmarks.workloads import WORKLOADS
+from stablehlo_passes.errors import InputError
 from stablehlo_passes.passes import registry
 from stablehlo_passes.target import Target
+
+PROGRAMS_PER_ROW = 4
+"""Stock, ours, by hand and in f32, as most rows have."""
+
+
+def positive_integer(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], help=f"names or patterns: {', '.join(WORKLOADS)}")
-    add("--output", type=Path, help="a JSON file, which is written again after each row")
+    add("--output", type=Path, help="a JSON file to create or extend; it is saved after each row")
     add("--tiny", action="store_true", help="small models, which also run on a CPU")
-    add("--rounds", type=int, default=7)
-    add("--jobs", type=int, default=os.cpu_count(), help="programs to compile at a time")
+    add("--rounds", type=positive_integer, default=7)
+    add(
+        "--jobs",
+        type=positive_integer,
+        default=os.cpu_count() or 1,
+        help="programs to compile at a time",
+    )
     add("--pipeline", action="append", default=[], help="time this pipeline too")
     add("--ablate", action="store_true", help="time `default` without each of its passes too")
     add("--torch", action="store_true", help="time the same model under torch.compile too")
@@ -40,6 +58,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     for pattern in options.rows:
         if not fnmatch.filter(WORKLOADS, pattern):
             parser.error(f"no row matches '{pattern}'; the rows are {', '.join(WORKLOADS)}")
+    if options.torch and not importlib.util.find_spec("torch"):
+        parser.error("--torch needs PyTorch: pip install torch")
     options.rows = [n for n in WORKLOADS if any(fnmatch.fnmatch(n, p) for p in options.rows)]
     return options
 
@@ -66,40 +86,88 @@ def environment(options: argparse.Namespace) -> Environment:
     }
 
 
+def groups(names: Sequence[str], jobs: int, programs_per_row: int) -> list[Sequence[str]]:
+    """Each has just enough programs to keep every job busy."""
+    size = math.ceil(jobs / programs_per_row)
+    return [names[start : start + size] for start in range(0, len(names), size)]
+
+
+@contextmanager
+def reporting_failure(name: str, stage: str, failed: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        failed.append(name)
+        print(f"{name} failed while {stage}:\n{traceback.format_exc()}", file=sys.stderr)
+
+
+def compile_group(
+    names: Sequence[str],
+    pipelines: Mapping[str, str],
+    options: argparse.Namespace,
+    failed: list[str],
+) -> list[Row]:
+    """Nothing is still compiling on return, since XLA tunes its kernels on the timed device."""
+    rows = []
+    compiler = ThreadPoolExecutor(options.jobs)
+    try:
+        for name in track(names, "Lowering"):
+            with reporting_failure(name, "lowering", failed):
+                rows.append(Row(name, WORKLOADS[name](options.tiny), pipelines, compiler))
+        for row in track(rows, "Compiling"):
+            with reporting_failure(row.name, "compiling", failed):
+                row.wait()
+    finally:
+        compiler.shutdown(cancel_futures=True)
+    return [row for row in rows if row.name not in failed]
+
+
+def measure_rows(
+    options: argparse.Namespace, failed: list[str]
+) -> Iterator[tuple[str, dict[str, Measurement]]]:
+    """A row that raises is added to `failed`, and skipped."""
+    pipelines = {text: text for text in options.pipeline} | (ablations() if options.ablate else {})
+    for names in groups(options.rows, options.jobs, PROGRAMS_PER_ROW + len(pipelines)):
+        rows = compile_group(names, pipelines, options, failed)
+        while rows:
+            row = rows.pop(0)
+            print(f"Checking and timing {row.name}", flush=True)
+            with reporting_failure(row.name, "running", failed):
+                measured = row.measure(options.rounds, others(row, options))
+            if row.name not in failed:
+                yield row.name, measured
+            del row  # Or its weights and programs would stay while the next group compiles.
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
-    pipelines = {text: text for text in options.pipeline} | (ablations() if options.ablate else {})
-    document = {"version": FORMAT_VERSION, **environment(options), "rows": {}}
-
-    # Nothing is timed until all is compiled, since XLA tunes its kernels on the same device.
-    with ThreadPoolExecutor(options.jobs) as compiler:
-        rows = [
-            Row(name, WORKLOADS[name](options.tiny), pipelines, compiler)
-            for name in track(options.rows, "Lowering")
-        ]
-        for row in track(rows, "Compiling"):
-            row.wait()
+    document = results_file.new(environment(options))
+    if options.output:
+        try:
+            document = results_file.open_to_extend(options.output, environment(options))
+        except InputError as error:
+            print(error, file=sys.stderr)
+            return 2
 
     succeeded = True
-    while rows:
-        row = rows.pop(0)
-        print(f"Checking and timing {row.name}", flush=True)
-        try:
-            document["rows"][row.name] = measured = row.measure(
-                options.rounds, others(row, options)
-            )
-        except jax.errors.JaxRuntimeError as error:
-            succeeded = False
-            print(f"{row.name} failed: {error}", file=sys.stderr)
-            continue
+    failed: list[str] = []
+    for name, measured in measure_rows(options, failed):
+        document["rows"][name] = measured
         for label, variant in measured.items():
             if not variant.get("agrees", True):
                 succeeded &= label == BY_HAND
-                print(f"{row.name}, {label}: {variant['check']}", file=sys.stderr)
+                print(f"{name}, {label}: {variant['check']}", file=sys.stderr)
         if options.output:
-            options.output.write_text(json.dumps(document, indent=1) + "\n")
+            try:
+                results_file.write(options.output, document)
+            except InputError as error:
+                succeeded = False
+                print(error, file=sys.stderr)
     print(results.table(document))
-    return int(not succeeded)
+    for name in failed:
+        kept = "; its figures are from an earlier run" if name in document["rows"] else ""
+        print(f"{name} failed{kept}", file=sys.stderr)
+    return int(bool(failed) or not succeeded)
 
 
 def others(row: Row, options: argparse.Namespace) -> dict[str, Call]:

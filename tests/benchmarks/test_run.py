@@ -1,21 +1,181 @@
+import errno
 import json
+import time
+from pathlib import Path
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from benchmarks import demo, results, run
+from benchmarks import demo, results, results_file, rows, run
+from benchmarks.workloads import Workload
+from tests.benchmarks import documents
 
 
-def test_small_rows_are_checked_timed_and_saved(tmp_path, capsys):
-    file = tmp_path / "results.json"
-    rows = ["bert-padded-train-64x512", "resnet50-infer-256"]
-    assert run.main([*rows, "--tiny", "--rounds", "1", "--output", str(file)]) == 0
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "results.json"
+
+
+@pytest.fixture
+def run_rows(monkeypatch, file):
+    """Runs rows `a`, `b` and `c`, each of which is one small layer."""
+    workload = Workload(nn.Dense(2, dtype=jnp.bfloat16), (np.ones((2, 2), np.float32),))
+    monkeypatch.setattr(run, "WORKLOADS", dict.fromkeys("abc", lambda tiny: workload))
+    return lambda *options: run.main([*options, "--rounds", "1", "--output", str(file)])
+
+
+def raise_in(monkeypatch, method, name, error):
+    original = getattr(rows.Row, method)
+
+    def failing(row, *arguments):
+        result = original(row, *arguments)
+        if row.name == name:
+            raise error
+        return result
+
+    monkeypatch.setattr(rows.Row, method, failing)
+
+
+def saved_rows(file):
+    return results_file.read(file)["rows"]
+
+
+def test_small_rows_are_checked_timed_and_saved(file, capsys):
+    names = ["bert-padded-train-64x512", "resnet50-infer-256"]
+    assert run.main([*names, "--tiny", "--rounds", "1", "--output", str(file)]) == 0
 
     document = json.loads(file.read_text())
-    assert list(document["rows"][rows[1]]) == ["jax.jit", "optimize", "freeze", "by hand"]
+    assert list(document["rows"][names[1]]) == ["jax.jit", "optimize", "freeze", "by hand"]
     for row in document["rows"].values():
         assert all(variant["agrees"] for variant in list(row.values())[1:])
     assert results.table(document) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("jobs", "expected"),
+    [(1, list("abcde")), (4, list("abcde")), (5, ["ab", "cd", "e"]), (64, ["abcde"])],
+)
+def test_a_group_keeps_the_jobs_busy(jobs, expected):
+    assert run.groups("abcde", jobs, programs_per_row=4) == expected
+
+
+def test_an_interrupted_run_keeps_the_groups_before(run_rows, file, monkeypatch):
+    raise_in(monkeypatch, "__init__", "c", KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run_rows("--jobs", "8")
+    assert list(saved_rows(file)) == ["a", "b"]
+
+
+def test_a_second_run_adds_and_replaces_rows(run_rows, file):
+    assert run_rows("a") == 0
+    made_up = documents.row(by_hand=1)
+    results_file.write(file, results_file.read(file) | {"rows": {"a": made_up, "b": made_up}})
+
+    assert run_rows("b", "c") == 0
+    saved = saved_rows(file)
+    assert list(saved) == ["a", "b", "c"]
+    assert saved["a"] == made_up
+    assert list(saved["b"]) == ["jax.jit", "optimize"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(documents.document()), "from another environment"),
+        ('{"version": 2}', "format version 2"),
+        ('{"version": 1, "dev', "not valid JSON"),
+    ],
+)
+def test_a_refused_file_is_untouched_and_nothing_runs(run_rows, file, capsys, content, message):
+    file.write_text(content)
+    assert run_rows() == 2
+    out, err = capsys.readouterr()
+    assert message in err
+    assert out == ""
+    assert file.read_text() == content
+
+
+@pytest.mark.parametrize(
+    ("method", "stage"), [("__init__", "lowering"), ("wait", "compiling"), ("measure", "running")]
+)
+def test_a_failing_row_spares_the_others(run_rows, file, monkeypatch, capsys, method, stage):
+    raise_in(monkeypatch, method, "a", ValueError("made up"))
+    assert run_rows("--jobs", "8") == 1
+    assert list(saved_rows(file)) == ["b", "c"]
+    err = capsys.readouterr().err
+    assert f"a failed while {stage}" in err
+    assert "ValueError: made up" in err
+
+
+def test_a_failure_in_torch_keeps_the_earlier_figures(run_rows, file, monkeypatch, capsys):
+    def others(row, options):
+        if row.name == "a":
+            raise RuntimeError("out of memory")
+        return {}
+
+    assert run_rows("a") == 0
+    earlier = saved_rows(file)["a"]
+    monkeypatch.setattr(run, "others", others)
+    assert run_rows("a", "b") == 1
+    assert list(saved_rows(file)) == ["a", "b"]
+    assert saved_rows(file)["a"] == earlier
+    assert "a failed; its figures are from an earlier run" in capsys.readouterr().err
+
+
+def test_an_error_in_a_compiler_thread_fails_its_row(run_rows, file, monkeypatch, capsys):
+    def refuse(*_):
+        raise RuntimeError("made up")
+
+    monkeypatch.setattr(rows.Variant, "_compile", refuse)
+    assert run_rows("a") == 1
+    assert "a failed while compiling" in capsys.readouterr().err
+    assert not file.exists()
+
+
+def test_a_failed_row_does_not_compile_while_another_is_timed(run_rows, monkeypatch):
+    events = []
+    lower, measure = rows.Row.__init__, rows.Row.measure
+
+    def compile_slowly():
+        events.append("started")
+        time.sleep(1)
+        events.append("compiled")
+
+    def lowering(row, name, workload, pipelines, compiler):
+        if name == "a":
+            compiler.submit(compile_slowly)
+            raise ValueError("made up")
+        lower(row, name, workload, pipelines, compiler)
+
+    def measuring(*arguments):
+        events.append("timed")
+        return measure(*arguments)
+
+    monkeypatch.setattr(rows.Row, "__init__", lowering)
+    monkeypatch.setattr(rows.Row, "measure", measuring)
+    assert run_rows("a", "b", "--jobs", "8") == 1
+    assert events == ["started", "compiled", "timed"]
+
+
+def test_a_failure_to_save_still_shows_every_row(run_rows, monkeypatch, capsys):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "replace", fill_disk)
+    assert run_rows("a", "b") == 1
+    out, err = capsys.readouterr()
+    assert "| b | jax.jit |" in out
+    assert "can't write the file: No space left on device" in err
+
+
+@pytest.mark.parametrize("flag", ["--jobs", "--rounds"])
+def test_a_count_of_zero_is_an_error(flag, capsys):
+    with pytest.raises(SystemExit):
+        run.main([flag, "0"])
+    assert f"{flag}: 0 is less than 1" in capsys.readouterr().err
 
 
 def test_an_unknown_row_is_an_error(capsys):
