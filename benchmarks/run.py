@@ -163,7 +163,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             except InputError as error:
                 succeeded = False
                 print(error, file=sys.stderr)
-    print(results.table(document))
+    print(results.report(document))
     for name in failed:
         kept = "; its figures are from an earlier run" if name in document["rows"] else ""
         print(f"{name} failed{kept}", file=sys.stderr)

@@ -51,7 +51,7 @@ def test_small_rows_are_checked_timed_and_saved(file, capsys):
     assert list(document["rows"][names[1]]) == ["jax.jit", "optimize", "freeze", "by hand"]
     for row in document["rows"].values():
         assert all(variant["agrees"] for variant in list(row.values())[1:])
-    assert results.table(document) in capsys.readouterr().out
+    assert results.report(document) in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
