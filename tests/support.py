@@ -12,6 +12,11 @@ def lower(function, *arguments):
     return jax.jit(function, keep_unused=True).lower(*arguments).as_text(debug_info=True)
 
 
+def lowered_for_cuda(jitted, *arguments):
+    """JAX spells some functions differently for a GPU, and can do so without one."""
+    return jitted.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
+
+
 def normal(shape, dtype="bfloat16", seed=0):
     values = np.random.default_rng(seed).standard_normal(shape)
     return values.astype(types.BF16 if dtype == "bfloat16" else dtype)

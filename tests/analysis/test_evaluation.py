@@ -19,7 +19,7 @@ from stablehlo_passes.analysis.evaluation.numbers import convert, kind, precise
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import reading
 from stablehlo_passes.ir.types import ELEMENT_TYPES, bit_width
-from tests.support import lower, run
+from tests.support import lower, lowered_for_cuda, run
 
 SEEDS = range(int(os.environ.get("EVALUATION_SEEDS", 1)))
 CONTEXT = reading.new_context()
@@ -357,6 +357,36 @@ def test_batch_norm():
     rng = np.random.default_rng(0)
     shapes = [(4, 3, 2), (4, 3, 2), 3, 3]
     assert_close(text, *(rng.standard_normal(shape, np.float32) for shape in shapes))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("function", [lax.cumsum, lax.cumprod, lax.cummax, lax.cummin])
+def test_cumulative_functions_as_spelled_for_a_gpu(function, dtype):
+    x = np.random.default_rng(0).integers(-100, 100, (3, 4, 2)).astype(dtype)
+    [actual] = evaluate(lowered_for_cuda(jax.jit(partial(function, axis=1)), x), x)
+    assert_same(actual, np.asarray(function(x, axis=1)), ulps=2)
+
+
+def test_a_long_running_sum_in_bf16_does_not_stall():
+    x = np.ones(1024, ELEMENT_TYPES["bf16"])
+    assert evaluate(lowered_for_cuda(jax.jit(lax.cumsum), x), x)[0][-1] == 1024
+
+
+@pytest.mark.skipif(not exists("chlo.scan"), reason="needs a newer jaxlib")
+@pytest.mark.parametrize(
+    ("combiner", "outputs", "carry"), [("add", [16, 15, 13], 16), ("subtract", [-8, 9, -7], -8)]
+)
+def test_a_reversed_scan_with_its_carry(combiner, outputs, carry):
+    text = f"""func.func @main(%x: tensor<3xi32>, %c: tensor<i32>) -> (tensor<3xi32>, tensor<i32>) {{
+      %0:2 = chlo.scan(%x) inits (%c) dimension=0
+          attributes {{is_associative = true, is_reverse = true}} {{
+      ^bb0(%a: tensor<i32>, %b: tensor<i32>):
+        %1 = stablehlo.{combiner} %a, %b : tensor<i32>
+        stablehlo.return %1, %1 : tensor<i32>, tensor<i32>
+      }} : (tensor<3xi32>, tensor<i32>) -> (tensor<3xi32>, tensor<i32>)
+      return %0#0, %0#1 : tensor<3xi32>, tensor<i32> }}"""
+    results = evaluate(text, np.int32([1, 2, 3]), np.array(10, np.int32))
+    assert [result.tolist() for result in results] == [outputs, carry]
 
 
 def sort_by(comparison):

@@ -15,6 +15,7 @@ from stablehlo_passes.analysis.evaluation import (  # noqa: F401
     normalization,
     products,
     reductions,
+    scans,
     shapes,
     sorting,
 )

@@ -16,7 +16,7 @@ from stablehlo_passes.ir.types import Array
 
 _COSTLY = """
     cholesky convolution dot dot_general fft gather reduce reduce_window scatter select_and_scatter
-    sort triangular_solve chlo.top_k
+    sort triangular_solve chlo.scan chlo.top_k
 """
 _COSTLY_NAMES = frozenset(_COSTLY.split())
 _COSTLY_GROWTH = 16

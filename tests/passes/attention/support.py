@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import stablehlo_passes as shp
-from tests.support import normal
+from tests.support import lowered_for_cuda, normal
 
 PIPELINE = "raise-attention,cudnn-attention"
 BATCH, LENGTH, HEADS, DEPTH = 2, 24, 3, 16
+TARGET = r"@__cudnn\$fmha(\w+)"
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
@@ -61,10 +62,8 @@ class Fused:
         assert "stablehlo.exponential" not in self.text
         fast.check(*arguments)
         self.calls = [line for line in self.text.splitlines() if "@__cudnn$fmha" in line]
-
-    @property
-    def targets(self):
-        return [re.search(r"@__cudnn\$fmha(\w+)", call)[1] for call in self.calls]
+        self.targets = re.findall(TARGET, self.text)
+        assert re.findall(TARGET, lowered_for_cuda(fast, *arguments)) == self.targets
 
     @property
     def config(self):
