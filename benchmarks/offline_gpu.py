@@ -7,7 +7,6 @@ whether it accepts a call.
 import functools
 import re
 from collections import Counter
-from importlib import metadata
 from typing import NamedTuple
 
 from jax._src import xla_bridge
@@ -39,10 +38,6 @@ class Compiled(NamedTuple):
     calls: Counter[str]
     collectives: Counter[str]
     temporary_bytes: int
-
-
-def is_available() -> bool:
-    return any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
 
 
 def count_collectives(hlo: str) -> Counter[str]:

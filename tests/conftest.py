@@ -6,7 +6,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from benchmarks import offline_gpu
+from stablehlo_passes.cudnn.handler.registration import has_cuda_plugin
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -14,7 +14,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
-    if item.get_closest_marker("xla_gpu") and not offline_gpu.is_available():
+    if item.get_closest_marker("xla_gpu") and not has_cuda_plugin():
         pytest.skip("needs JAX's CUDA plugin")
 
 

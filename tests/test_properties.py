@@ -10,6 +10,7 @@ from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.passes.registry import PASSES, PIPELINES
 from stablehlo_passes.runtime import arguments, execution
 from stablehlo_passes.runtime.checking import Baseline
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.target import Target
 from tests.random_programs import random_module
 
@@ -29,8 +30,8 @@ def test_results_agree_and_a_second_run_of_a_pass_changes_nothing(seed):
             again = run_pipeline(module, name, H100)
             assert writing.to_text(module) == once, f"{name} in {names}: {again}"
 
-    execution.make_runnable(module, "cpu")
-    execution.fence_convolutions(module)
+    adapt_for_cpu(module, fence_convolutions=True)
     values = arguments.generate(execution.signature(original), seed)
-    comparison = Baseline(original, values, "cpu").compare(module)
+    baseline = Baseline(original, values, "cpu")
+    comparison = baseline.compare(baseline.compile(module))
     assert comparison.agrees, f"{names}: {comparison}"

@@ -1,13 +1,10 @@
 """`bench`: time a module before and after a pipeline, side by side."""
 
 import argparse
-import time
 
 from stablehlo_passes.cli.jobs import Job, read_jobs
 from stablehlo_passes.cli.options import add_argument_options, add_common_options, count
 from stablehlo_passes.errors import MismatchError, PipelineError
-from stablehlo_passes.ir import reading
-from stablehlo_passes.runtime import execution
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.timing import time_interleaved
 
@@ -27,22 +24,17 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _bench(job: Job, max_rewrites: int | None, rounds: int) -> None:
-    modules = {"before": reading.read(job.original), "after": job.rewrite(max_rewrites)[0]}
-    execution.make_runnable(modules["before"], job.platform)
-    programs, compile_seconds = {}, {}
-    for label, module in modules.items():
-        start = time.perf_counter()
-        programs[label] = execution.repeatable(module, job.arguments, job.platform)
-        compile_seconds[label] = time.perf_counter() - start
-
-    comparison = Baseline(job.original, job.arguments, job.platform).compare(modules["after"])
+    module, _ = job.rewrite(max_rewrites)
+    baseline = Baseline(job.original, job.arguments, job.platform)
+    programs = {"before": baseline.program, "after": baseline.compile(module)}
+    comparison = baseline.compare(programs["after"])
     if not comparison.agrees:
         raise MismatchError(f"{job.name}: error: {comparison}")
     print(f"{job.name}: {comparison}")
     times = time_interleaved(programs, rounds)
     for label, program in programs.items():
         memory = f"{program.temporary_bytes / 2**20:.1f} MiB temporary"
-        print(f"{label:8}{times[label]}, {memory}, compiled in {compile_seconds[label]:.1f} s")
+        print(f"{label:8}{times[label]}, {memory}, compiled in {program.compile_seconds:.1f} s")
     print(f"speed-up {times['before'].median / times['after'].median:.2f}x on {job.platform}")
     if job.target.is_cuda and job.platform != "cuda":
         print("These times are the CPU's, and show no GPU gain.")

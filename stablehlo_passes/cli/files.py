@@ -2,9 +2,7 @@
 
 import os
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import IO, NamedTuple
 
 from stablehlo_passes.errors import InputError
 from stablehlo_passes.ir import formats
+from stablehlo_passes.whole_files import draft_of
 
 SEPARATOR = b"// -----"
 _SEPARATOR_LINE = re.compile(rb"^%s[ \t\r]*$" % SEPARATOR, re.MULTILINE)
@@ -54,14 +53,8 @@ def writing_whole(path: str) -> Iterator[IO[bytes]]:
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as device:
                 yield device
-            return
-        final = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".stablehlo-passes-") as folder:
-            draft = Path(folder, final.name)
-            with draft.open("wb") as file:
+        else:
+            with draft_of(Path(path)) as draft, draft.open("wb") as file:
                 yield file
-            if final.exists():
-                shutil.copymode(final, draft)
-            draft.replace(final)
     except OSError as error:
         raise InputError(f"{path}: error: can't write the file: {error.strerror}") from None

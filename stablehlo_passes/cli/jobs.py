@@ -13,7 +13,9 @@ from stablehlo_passes.ir.types import Array
 from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.report import Report
 from stablehlo_passes.runtime import arguments, execution
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.loading import load
+from stablehlo_passes.runtime.runnable import check_runnable
 from stablehlo_passes.target import Target
 
 _MAX_CPU_DEVICES = 256
@@ -32,11 +34,11 @@ class Job:
         """A rewritten copy of the module that runs on the platform."""
         module = reading.read(self.original)
         report = run_pipeline(module, self.pipeline, self.target, max_rewrites=max_rewrites)
-        if (expanded := execution.make_runnable(module, self.platform)) and not quiet:
-            note = f"running on the CPU, with {execution.EXPANSION} for {expanded} cuDNN call(s)"
-            print(f"{self.name}: note: {note}", file=sys.stderr)
-        if self.target.is_cuda and self.platform == "cpu":
-            execution.fence_convolutions(module)
+        if self.platform == "cpu":
+            expanded = adapt_for_cpu(module, fence_convolutions=self.target.is_cuda)
+            if expanded and not quiet:
+                note = f"running on the CPU, with expand-cudnn-calls for {expanded} cuDNN call(s)"
+                print(f"{self.name}: note: {note}", file=sys.stderr)
         return module, report
 
 
@@ -51,7 +53,7 @@ def read_jobs(options: argparse.Namespace) -> list[Job]:
     jobs = []
     for part, loaded in zip(parts, inputs, strict=True):
         module, target = loaded.module, loaded.target(options.target)
-        execution.check_runnable(module)
+        check_runnable(module)
         signature = execution.signature(module)
         if options.arguments:
             values = arguments.load(options.arguments, signature)

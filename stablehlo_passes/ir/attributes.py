@@ -1,7 +1,7 @@
 """Attributes to and from plain Python values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir as mlir
 
 from stablehlo_passes.ir import constants
+from stablehlo_passes.ir.types import TensorType
 
 _ENUM = re.compile(r"#\w+<\w+ (\w+)>")
 
@@ -84,6 +85,14 @@ def encode(value: Any, context: Any) -> Any:
 
 def symbol(name: str) -> Assembly:
     return Assembly(f'@"{name}"')
+
+
+def layout(minor_to_major: Sequence[int]) -> Assembly:
+    return Assembly(f"dense<{list(minor_to_major)}> : tensor<{len(minor_to_major)}xindex>")
+
+
+def row_major(tensor: TensorType) -> Assembly:
+    return layout(range(len(tensor.shape))[::-1])
 
 
 def float32(number: float) -> Assembly:

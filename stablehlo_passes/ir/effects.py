@@ -22,9 +22,8 @@ def is_pure(op: Op) -> bool:
 
     Calls, other people's custom calls and unknown ops count as impure.
     """
-    nested = (inner for block in op.regions for inner in block.walk())
     return _is_pure_itself(op) and all(
-        inner.name in _TERMINATORS or _is_pure_itself(inner) for inner in nested
+        inner.name in _TERMINATORS or _is_pure_itself(inner) for inner in op.nested_ops()
     )
 
 
@@ -48,4 +47,4 @@ def ops_outside_own_decompositions(module: Module) -> list[Op]:
         if op.composite_name.startswith(OWN_PREFIX)
     }
     functions = [op for op in module.body.ops if op.attribute("sym_name") not in own]
-    return [op for function in functions for block in function.regions for op in block.walk()]
+    return [op for function in functions for op in function.nested_ops()]

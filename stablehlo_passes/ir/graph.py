@@ -187,6 +187,10 @@ class Op:
             return []
         return [Block(self.module, block) for region in self.raw.regions for block in region]
 
+    def nested_ops(self) -> list["Op"]:
+        """Those of its regions, at any depth, in order."""
+        return [op for block in self.regions for op in block.walk()]
+
     @property
     def source(self) -> Source | None:
         return locations.user_source(self.raw.location, self.module.name)

@@ -1,11 +1,15 @@
-"""Makes room for an op whose results have users that come before its last operand."""
+"""The order of the ops in a block."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cmp_to_key
 from itertools import chain
+from typing import Any
 
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.graph import Op, Value
+
+in_block_order: Callable[[Op], Any] = cmp_to_key(lambda a, b: -1 if a.precedes(b) else 1)
+"""A key that sorts the ops of one block."""
 
 
 def early_users(
@@ -28,8 +32,4 @@ def early_users(
                 return None
             found.add(op)
             pending += op.results
-    return sorted(found, key=cmp_to_key(_compare))
-
-
-def _compare(first: Op, second: Op) -> int:
-    return -1 if first.precedes(second) else 1
+    return sorted(found, key=in_block_order)

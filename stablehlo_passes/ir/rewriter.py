@@ -65,7 +65,7 @@ class Rewriter(Builder):
         if any(result.is_used for result in op.results):
             raise RuntimeError(f"{op} can't be erased: it is still used")
         raw = op.raw
-        for inner in [inner for block in op.regions for inner in block.walk()]:
+        for inner in op.nested_ops():
             self.module.forget(inner)
         self.module.forget(op)
         raw.erase()
@@ -79,7 +79,7 @@ class Rewriter(Builder):
             if op is None or op.is_erased or any(result.is_used for result in op.results):
                 continue
             if is_pure(op):
-                users = [op, *(inner for block in op.regions for inner in block.walk())]
+                users = [op, *op.nested_ops()]
                 pending += [operand.producer for user in users for operand in user.operands]
                 self.erase(op)
                 erased += 1
@@ -126,7 +126,7 @@ class Rewriter(Builder):
         pending = [op for op in self.module.body.ops if op.attribute("sym_name") not in unreached]
         while pending and unreached:
             root = pending.pop()
-            for op in [root, *(inner for block in root.regions for inner in block.walk())]:
+            for op in [root, *root.nested_ops()]:
                 if op.name in _REFERRING_OPS or not op.name.startswith("stablehlo."):
                     names = referenced_symbols(op) & unreached.keys()
                     pending += [unreached.pop(name) for name in names]

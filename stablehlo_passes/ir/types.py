@@ -70,6 +70,10 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
+def long_axes(shape: Iterable[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size != 1]
+
+
 def bit_width(dtype: DType) -> int:
     if is_float(dtype):
         return int(ml_dtypes.finfo(dtype).bits)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 
 from stablehlo_passes.ir import Module, precision, reading
+from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import Array, DType
+from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.runtime.comparison import Comparison, compare
-from stablehlo_passes.runtime.execution import execute, main_of, make_runnable
+from stablehlo_passes.runtime.execution import Program, execute
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 
 
 class Baseline:
@@ -17,16 +20,20 @@ class Baseline:
         self._arguments = arguments
         self._platform = platform
         self._run_widened = cache(self._execute_widened)
-        make_runnable(self._original, platform)
-        self.results = execute(self._original, arguments, platform)
+        if platform == "cpu":
+            adapt_for_cpu(self._original)
+        self.program = self.compile(self._original)
+        self._results = self.program.results()
 
-    def compare(self, rewritten: Module) -> Comparison:
-        """The module must be runnable on the platform."""
+    def compile(self, module: Module) -> Program:
+        """With the same arguments. The module must be runnable on the platform."""
+        return Program(module, self._arguments, self._platform)
+
+    def compare(self, rewritten: Program) -> Comparison:
         epsilons = precision.result_epsilons(main_of(self._original), self._platform != "cpu")
-        results = execute(rewritten, self._arguments, self._platform)
-        return compare(results, self.results, epsilons, self._run_widened)
+        return compare(rewritten.results(), self._results, epsilons, self._run_widened)
 
     def _execute_widened(self, wide: DType) -> list[Array]:
         widened = reading.read(self._original)
-        precision.widen(widened, wide)
+        widen(widened, wide)
         return execute(widened, self._arguments, self._platform)

@@ -1,6 +1,6 @@
 """Compiles and runs a bare module."""
 
-import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,59 +11,17 @@ from jax.extend import backend as jax_backend
 from jax.extend.sharding import GSPMDSharding
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import Module, Op, Rewriter, TensorType, effects, limits, reading, writing
-from stablehlo_passes.ir.ops import Constant, Convolution, Function, called_function
+from stablehlo_passes.ir import Module, TensorType, reading, writing
+from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.target import Target
 
-EXPANSION = "expand-cudnn-calls"
-
-
-def main_of(module: Module) -> Function:
-    """The function named `main`, or else the only public one, which is then given that name."""
-    functions = {f.symbol: f for f in module.body.ops if isinstance(f, Function) and f.regions}
-    if "main" in functions:
-        return functions["main"]
-    public = [function for function in functions.values() if function.is_public]
-    if len(public) != 1:
-        raise InputError(f"can't run a module that has no @main and {len(public)} public functions")
-    public[0].rename("main")
-    return public[0]
+_DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 def signature(module: Module) -> list[TensorType]:
     """The types of `main`'s arguments."""
     return [argument.type for argument in main_of(module).body.arguments]
-
-
-def check_runnable(module: Module) -> None:
-    """Refuse what XLA would crash on, or explain badly."""
-    limits.check_calls(module)
-    body = main_of(module).body
-    ends = (*body.arguments, *body.returned)
-    if not all(value.is_static for value in ends):
-        raise InputError("can't run a function that takes or gives anything but static tensors")
-    needed = sum(value.type.nbytes for value in ends)
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise InputError(f"main's arguments and results need {needed >> 30:,} GiB of memory")
-    if module.attribute("mhlo.num_replicas", 1) != 1:
-        raise InputError("can't run a module of several replicas")
-    symbols = module.symbols
-    for op in module.body.walk():
-        if reason := _obstacle(op, symbols):
-            raise InputError(f"{op.source or module.name}: error: can't run the module: {reason}")
-
-
-def _obstacle(op: Op, symbols: dict[str, Op]) -> str | None:
-    if isinstance(op, Constant) and op.is_resource:
-        return (
-            "this constant's values are elided or in a dense_resource; "
-            "print the module with them in place"
-        )
-    if (callee := called_function(op)) in symbols and not symbols[callee].regions:
-        return f"@{callee} has no body"
-    return f"{op} would wait for the host" if op.name in effects.TRANSFERS else None
 
 
 def platform_for(module: Module, target: Target) -> str:
@@ -74,33 +32,11 @@ def platform_for(module: Module, target: Target) -> str:
         return "cpu"
 
 
-def make_runnable(module: Module, platform: str) -> int:
-    """Expand the cuDNN calls unless the platform has cuDNN. Gives their number."""
-    if platform == "cuda":
-        return 0
-    return sum(entry.count for entry in run_pipeline(module, EXPANSION, Target("cpu")).rewrites())
-
-
-def fence_convolutions(module: Module) -> None:
-    """Keep XLA:CPU from fusing one convolution with the next.
-
-    From jax 0.11, its YNNPACK fusion of two bf16 convolutions with only a bias and a ReLU between
-    them gives NaN. Folded batch norm and frozen weights bring that pattern about.
-    """
-    rewriter = Rewriter(module)
-    for conv in module.find(Convolution):
-        if conv.result.is_static:
-            uses = conv.result.uses
-            rewriter.insert_after(conv)
-            barrier = rewriter.create(
-                "stablehlo.optimization_barrier", conv.results, [conv.result.type]
-            )
-            for user, position in uses:
-                rewriter.set_operand(user, position, barrier.result)
-
-
 class Program:
-    """A compiled `main` with its arguments. A partitioned module runs on that many devices."""
+    """A compiled `main` with its arguments, of which it donates none, so that it can run again.
+
+    A partitioned module runs on that many devices.
+    """
 
     def __init__(self, module: Module, arguments: Sequence[Array], platform: str | None) -> None:
         self._devices = devices = jax.devices(platform)[: module.partitions]
@@ -111,9 +47,11 @@ class Program:
         self._shapes = [result.shape for result in main_of(module).body.returned]
         options = jax_backend.get_compile_options(1, len(devices), [[d.id for d in devices]])
         options.executable_build_options.use_shardy_partitioner = True
+        start = time.perf_counter()
         with _as_input_error(), jax.enable_x64():
-            bytecode = writing.to_bytecode(module)
+            bytecode = writing.to_bytecode(_without_donation(module))
             self._executable = devices[0].client.compile_and_load(bytecode, devices, options)
+            self.compile_seconds = time.perf_counter() - start
             shardings = _shardings(
                 self._executable.get_parameter_shardings(), len(arguments), devices
             )
@@ -126,6 +64,11 @@ class Program:
         with _as_input_error():
             run = self._executable.execute_sharded(self._buffers)
             return run.disassemble_into_single_device_arrays()
+
+    def warm_up(self) -> None:
+        """Run once, and raise what fails only then, such as a lack of memory."""
+        with _as_input_error():
+            jax.block_until_ready(self())
 
     def results(self) -> list[Array]:
         protos = self._executable.get_output_shardings()
@@ -145,14 +88,11 @@ def execute(module: Module, arguments: Sequence[Array], platform: str | None = N
     return Program(module, arguments, platform).results()
 
 
-def repeatable(module: Module, arguments: Sequence[Array], platform: str) -> Program:
-    """A program that donates no argument, and has run once."""
-    module = reading.read(module)
-    main_of(module).remove_argument_attributes("tf.aliasing_output", "jax.buffer_donor")
-    program = Program(module, arguments, platform)
-    with _as_input_error():
-        jax.block_until_ready(program())
-    return program
+def _without_donation(module: Module) -> Module:
+    if any(name in _DONATION for name, _ in main_of(module).signature_attributes):
+        module = reading.read(module)
+        main_of(module).remove_argument_attributes(*_DONATION)
+    return module
 
 
 @contextmanager

@@ -11,11 +11,12 @@ from jax.extend import core
 
 from stablehlo_passes.errors import InputError, MismatchError
 from stablehlo_passes.ir import Module, precision, reading
+from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import DType
+from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.report import Report
 from stablehlo_passes.runtime import jax_internals, primitive
 from stablehlo_passes.runtime.comparison import Comparison, compare
-from stablehlo_passes.runtime.execution import main_of
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.target import Target
 
@@ -156,7 +157,7 @@ def _comparable_leaves(results: Any) -> dict[str, Any]:
 
 def _widened(wide: DType, copy_module: Callable[[], Module], site: primitive.Site) -> Module:
     module = copy_module()
-    precision.widen(module, wide)
+    widen(module, wide)
     return module
 
 

@@ -13,7 +13,7 @@ from stablehlo_passes.passes import pipeline_text
 from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.passes.registry import PASSES
 from stablehlo_passes.report import Entry, Report
-from stablehlo_passes.runtime.execution import fence_convolutions, make_runnable
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.primitive import Forward, Site
 from stablehlo_passes.runtime.tuning import tune
 from stablehlo_passes.target import Target
@@ -71,9 +71,7 @@ class Policy:
         """A `Transform` that expands the cuDNN calls where there is no cuDNN."""
         module = self.rewrite(copy_module, site)
         if module and site.platforms != ("cuda",):
-            make_runnable(module, "cpu")
-            if self._target_for(site).is_cuda:
-                fence_convolutions(module)
+            adapt_for_cpu(module, fence_convolutions=self._target_for(site).is_cuda)
         return module
 
     def not_rewritten(self, reason: str, target: Target) -> Report:

@@ -377,7 +377,8 @@ def test_a_long_running_sum_in_bf16_does_not_stall():
     ("combiner", "outputs", "carry"), [("add", [16, 15, 13], 16), ("subtract", [-8, 9, -7], -8)]
 )
 def test_a_reversed_scan_with_its_carry(combiner, outputs, carry):
-    text = f"""func.func @main(%x: tensor<3xi32>, %c: tensor<i32>) -> (tensor<3xi32>, tensor<i32>) {{
+    text = f"""func.func @main(%x: tensor<3xi32>, %c: tensor<i32>)
+        -> (tensor<3xi32>, tensor<i32>) {{
       %0:2 = chlo.scan(%x) inits (%c) dimension=0
           attributes {{is_associative = true, is_reverse = true}} {{
       ^bb0(%a: tensor<i32>, %b: tensor<i32>):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.cli.samples import WAVES
-from tests.support import lower, normal
+from tests.support import lower, lowered_for_cuda, normal
 
 
 def test_check_passes(command):
@@ -23,6 +23,11 @@ def test_check_names_the_first_rewrite_that_changes_a_result(command):
     assert status == 1 and "1 of 1 results differ" in err
     assert "<stdin>:3:12: note: the first rewrite that changes a result is number 3" in err
     assert command("check", "--sine-to-cosine", "--max-rewrites", 1, stdin=text).status == 0
+
+
+def test_a_cumulative_sum_that_is_lowered_for_a_gpu_runs_on_a_cpu(command):
+    text = lowered_for_cuda(jax.jit(lambda x: jnp.cumsum(jnp.ones_like(x))), np.zeros(5, "i4"))
+    assert "[1 2 3 4 5]" in command("run", "-p", "simplify", "--target", "cpu", stdin=text).out
 
 
 def test_the_budget_stops_constant_folding(command):

@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from stablehlo_passes.ir import precision, reading, types
+from stablehlo_passes.ir.ops import main_of
+from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.runtime import comparison
 from stablehlo_passes.runtime.checking import Baseline
-from stablehlo_passes.runtime.execution import execute, main_of
+from stablehlo_passes.runtime.execution import execute
 from tests.support import lower, normal, relative_error
 
 
 def judge(original, rewritten, *arguments):
     baseline = Baseline(reading.read(lower(original, *arguments)), arguments, "cpu")
-    return baseline.compare(reading.read(lower(rewritten, *arguments)))
+    return baseline.compare(baseline.compile(reading.read(lower(rewritten, *arguments))))
 
 
 def attention(q, k, v, key_bias, *, inner=jnp.bfloat16, scale=0.25, shift=0, leak_row=None):
@@ -128,7 +130,7 @@ def test_a_widened_module_keeps_random_bits_and_loses_rounding():
     x = np.ones(4, types.BF16)
     module = reading.read(lower(function, x))
     total, noise = execute(module, [x])
-    precision.widen(module, types.F32)
+    widen(module, types.F32)
     assert reading.verification_failure(module) is None
     wide_total, wide_noise = execute(module, [x])
     assert (total == 256).all() and (wide_total == 600).all()

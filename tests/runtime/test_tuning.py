@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
+from stablehlo_passes.errors import InputError
+from stablehlo_passes.ir import writing
 from stablehlo_passes.runtime import timing
+from stablehlo_passes.runtime.execution import Program
 from stablehlo_passes.runtime.timing import Timing
 from stablehlo_passes.runtime.tuning import cache
 from tests.support import normal
@@ -80,6 +83,20 @@ def test_a_pipeline_that_changes_the_results_is_dropped(stopwatch, fake_passes):
     fast = tuned(jnp.sin, "sine-to-cosine")
     np.testing.assert_array_equal(fast(X), jnp.sin(X))
     assert "results differ" in verdicts(fast.report(X))[0]
+
+
+def test_a_program_that_fits_only_when_rewritten_stays_rewritten(stopwatch, monkeypatch):
+    compile_program = Program.__init__
+
+    def only_if_padded(self, module, *rest):
+        if "stablehlo.pad" not in writing.to_text(module):
+            raise InputError("out of memory")
+        compile_program(self, module, *rest)
+
+    monkeypatch.setattr(Program, "__init__", only_if_padded)
+    report = tuned().report(X, W)
+    assert report.rewrites(PAD)
+    assert verdicts(report)[-1] == "the whole pipeline could not be confirmed: out of memory"
 
 
 def test_verdicts_are_cached_by_shape(stopwatch):

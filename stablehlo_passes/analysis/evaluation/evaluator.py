@@ -55,7 +55,7 @@ def inputs_of(op: Op) -> list[Value]:
     regions = op.regions
     if not regions:
         return op.operands
-    nested = [inner for block in regions for inner in block.walk()]
+    nested = op.nested_ops()
     blocks = [*regions, *(block for inner in nested for block in inner.regions)]
     defined = {value for block in blocks for value in block.arguments}
     defined.update(result for inner in nested for result in inner.results)

@@ -15,7 +15,7 @@ import numpy as np
 
 from stablehlo_passes.ir import Builder, TensorType, Value
 from stablehlo_passes.ir.attention import Inputs, Options, Residuals, Sizes
-from stablehlo_passes.ir.attributes import Assembly
+from stablehlo_passes.ir.attributes import Assembly, layout, row_major
 from stablehlo_passes.ir.types import F32, type_name
 
 FORWARD = "__cudnn$fmhaSoftmax"
@@ -69,26 +69,17 @@ def _call(
     config: str,
 ) -> Sequence[Value]:
     swapped = [t.with_shape(t.shape[dim] for dim in SWAP_LENGTH_AND_HEAD) for t in per_token]
-    row_major = [*others, _WORKSPACE]
+    plain = [*others, _WORKSPACE]
     attrs = {
         "call_target_name": target,
         "api_version": Assembly("2 : i32"),
         "backend_config": config,
-        "operand_layouts": [_row_major(operand.type) for operand in operands],
-        "result_layouts": [_layout(_LENGTH_MAJOR_LAYOUT)] * len(swapped)
-        + [_row_major(tensor) for tensor in row_major],
+        "operand_layouts": [row_major(operand.type) for operand in operands],
+        "result_layouts": [layout(_LENGTH_MAJOR_LAYOUT)] * len(swapped) + [*map(row_major, plain)],
     }
-    results = builder.create("stablehlo.custom_call", operands, swapped + row_major, attrs).results
+    results = builder.create("stablehlo.custom_call", operands, swapped + plain, attrs).results
     restored = [builder.transpose(x, SWAP_LENGTH_AND_HEAD) for x in results[: len(swapped)]]
     return [*restored, *results[len(swapped) : -1]]
-
-
-def _layout(minor_to_major: Sequence[int]) -> Assembly:
-    return Assembly(f"dense<{list(minor_to_major)}> : tensor<{len(minor_to_major)}xindex>")
-
-
-def _row_major(tensor: TensorType) -> Assembly:
-    return _layout(range(len(tensor.shape))[::-1])
 
 
 def _product(lhs_contracting: int, rhs_contracting: int, lhs_head: int) -> dict[str, list[int]]:

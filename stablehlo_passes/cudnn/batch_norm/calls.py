@@ -10,7 +10,7 @@ import numpy as np
 
 from stablehlo_passes.errors import Declined, InputError
 from stablehlo_passes.ir import Builder, TensorType, Value
-from stablehlo_passes.ir.attributes import Assembly, float32
+from stablehlo_passes.ir.attributes import Assembly, float32, row_major
 from stablehlo_passes.ir.types import BF16, F16, F32, type_name
 
 VERSION = 1
@@ -111,8 +111,8 @@ class BatchNormCall:
             "call_target_name": self.kind.value,
             "api_version": _TYPED_FFI,
             "backend_config": config,
-            "operand_layouts": _row_major(self.operands),
-            "result_layouts": _row_major(self.results),
+            "operand_layouts": [*map(row_major, self.operands.values())],
+            "result_layouts": [*map(row_major, self.results.values())],
         }
         inputs = [operands[name] for name in self.operands]
         op = builder.create("stablehlo.custom_call", inputs, [*self.results.values()], attrs)
@@ -142,8 +142,3 @@ class BatchNormCall:
                 listed = ", ".join(f"{name}: {tensor}" for name, tensor in wanted.items())
                 raise InputError(f"malformed call to {target}: expected {listed}")
         return call
-
-
-def _row_major(tensors: Mapping[str, TensorType]) -> list[Assembly]:
-    ranks = (len(tensor.shape) for tensor in tensors.values())
-    return [Assembly(f"dense<{list(range(rank))[::-1]}> : tensor<{rank}xindex>") for rank in ranks]

@@ -6,7 +6,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import jax
@@ -14,6 +13,7 @@ import jaxlib
 
 from stablehlo_passes.cache_folder import cache_folder
 from stablehlo_passes.errors import Error
+from stablehlo_passes.whole_files import draft_of
 
 SOURCE = Path(__file__).with_name("handler.cc")
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-w"]
@@ -44,11 +44,9 @@ def _compile(path: Path) -> None:
         raise BuildError("no C++ compiler was found to build the handler; install one, or set CXX")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Another process may be building it too, and must never load half a file.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        output = Path(folder, path.name)
+    with draft_of(path) as output:
         files = [f"-I{jax.ffi.include_dir()}", str(SOURCE), "-o", str(output), "-ldl"]
         command = [*compiler, *_FLAGS, *files]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise BuildError(f"{compiler[0]} could not build the handler: {done.stderr[-2000:]}")
-        output.replace(path)

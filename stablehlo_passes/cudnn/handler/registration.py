@@ -14,11 +14,15 @@ from stablehlo_passes.cudnn.handler.refusal import refusing_handler
 _NEEDS_GPU = "it needs an NVIDIA GPU; the pass expand-cudnn-calls makes the module portable"
 
 
+def has_cuda_plugin() -> bool:
+    return any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
+
+
 @cache
 def register() -> str | None:
     """Gives what keeps the calls from running on CUDA, if anything does. They then say the same."""
     _refuse("cpu", _NEEDS_GPU)
-    if not any("cuda" in plugin.name for plugin in metadata.entry_points(group="jax_plugins")):
+    if not has_cuda_plugin():
         return "JAX's CUDA plugin, which brings cuDNN, is not installed"
     try:
         library = ctypes.CDLL(str(building.library_path()))

@@ -27,7 +27,7 @@ class Sweep:
         absorbed: set[Op] = set()
         for op in ops:
             if op not in absorbed and self._visit(op):
-                absorbed.update(inner for block in op.regions for inner in block.walk())
+                absorbed.update(op.nested_ops())
             for operand in op.operands:
                 self._release(operand)
         for value in self._known:

@@ -18,7 +18,7 @@ from stablehlo_passes.ir.ops import (
     ShardingConstraint,
     Transpose,
 )
-from stablehlo_passes.ir.types import Array, DType
+from stablehlo_passes.ir.types import Array, DType, long_axes
 
 
 class Part(NamedTuple):
@@ -108,7 +108,9 @@ def per_channel(value: Value, channels: Channels) -> PerChannel | None:
     while (op := value.producer) is not None and op.is_static:
         if isinstance(op, Convert):
             conversions = (value.dtype, *conversions)
-        elif (moves := _moved_dims(op)) is not None and len(moves) == len(_long(op.operand.shape)):
+        elif (moves := _moved_dims(op)) is not None and len(moves) == len(
+            long_axes(op.operand.shape)
+        ):
             channels = {old: channels[new] for old, new in moves.items() if new in channels}
         else:
             break
@@ -116,10 +118,6 @@ def per_channel(value: Value, channels: Channels) -> PerChannel | None:
     source: Value | Array = value
     if isinstance(op, Constant) and (array := op.array) is not None:
         source = value if compact(array).shape == value.shape else compact(array)
-    if any(dim not in channels for dim in _long(source.shape)):
+    if any(dim not in channels for dim in long_axes(source.shape)):
         return None
-    return PerChannel(source, tuple(channels[dim] for dim in _long(source.shape)), conversions)
-
-
-def _long(shape: Dims) -> list[int]:
-    return [dim for dim, size in enumerate(shape) if size != 1]
+    return PerChannel(source, tuple(channels[dim] for dim in long_axes(source.shape)), conversions)

@@ -8,10 +8,11 @@ from stablehlo_passes.analysis.axes import Labelled, flatten, union, without
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, Value
 from stablehlo_passes.ir.attention import Options
+from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.labelled_builder import LabelledBuilder
 from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
 from stablehlo_passes.passes.raise_attention.kernel import Kernel, Plan, kept_by
+from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder
 from stablehlo_passes.passes.raise_attention.logits import Bias, Mask
 from stablehlo_passes.passes.raise_attention.matching import Match, gradient_layouts
 from stablehlo_passes.passes.raise_attention.narrowing import Narrowing
@@ -47,9 +48,7 @@ class Emitter:
         self._rewriter.replace_values(self._replacements)
 
     def _insert_before_first(self, exits: Sequence[Exit], product: Op) -> None:
-        first = exits[0].op
-        for exit in exits[1:]:
-            first = exit.op if exit.op.precedes(first) else first
+        first = min((exit.op for exit in exits), key=in_block_order)
         values = self._match.v and self._match.v.value.producer
         if values and values.block == first.block and not values.precedes(first):
             raise Declined("the values are computed only after their own gradient")

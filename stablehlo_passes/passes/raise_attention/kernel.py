@@ -15,7 +15,7 @@ from stablehlo_passes.analysis.axes import Labelled, Layout, flatten, without
 from stablehlo_passes.ir import Value, attention
 from stablehlo_passes.ir.attention import Inputs, Options, Residuals
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.labelled_builder import LabelledBuilder
+from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder
 from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Scale, Step
 from stablehlo_passes.passes.raise_attention.masking import HIDING, Masking
 from stablehlo_passes.passes.raise_attention.roles import Roles

@@ -4,7 +4,7 @@ from stablehlo_passes.analysis.axes import Labelled, union
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Constant, Elementwise, Iota
-from stablehlo_passes.passes.labelled_builder import LabelledBuilder
+from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder
 from stablehlo_passes.passes.raise_attention.sources import Sources
 
 _MAX_REACH = 16

@@ -9,7 +9,7 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Builder, Value, sharding
 from stablehlo_passes.ir.sharding import Dims, Mesh, MeshAxis, shard_count
 from stablehlo_passes.ir.types import DType
-from stablehlo_passes.passes.labelled_builder import LabelledBuilder, spread
+from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.passes.raise_attention.roles import Roles
 
 Body = Callable[[LabelledBuilder, Mapping[Labelled, Labelled]], Sequence[Labelled]]

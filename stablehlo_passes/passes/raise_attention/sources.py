@@ -6,7 +6,6 @@ from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Labelled
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value
-from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Convert, Reshape, While
 from stablehlo_passes.ir.types import F32, F64, HALF_TYPES, is_float
 
@@ -27,10 +26,7 @@ class Sources:
 
     def number(self, value: Value) -> float | None:
         """The number that fills a float tensor, if it is known to be filled with one."""
-        array = self.constants.array(value) if is_float(value.dtype) else None
-        if array is None or (elements := compact(array)).size != 1:
-            return None
-        return float(elements.item())
+        return self.constants.splat(value) if is_float(value.dtype) else None
 
     def scaling(self, op: Op, x: Value) -> float | None:
         """The `c` for which the op computes `c * x`, if it is finite and not zero."""

@@ -5,7 +5,6 @@ a value whose polynomial is one of `formulas` is an exit. If any strand ends els
 would have to be computed after all, and the attention is declined.
 """
 
-import functools
 import heapq
 from typing import Any
 
@@ -15,6 +14,7 @@ from stablehlo_passes.analysis.polynomials import Polynomial
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Dot, Elementwise, Reduce
+from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.types import F64
 from stablehlo_passes.passes.raise_attention import formulas, products, reasons
 from stablehlo_passes.passes.raise_attention.chain import Chain
@@ -26,8 +26,6 @@ from stablehlo_passes.passes.raise_attention.terms import VALUE_DEPTH, Terms
 
 _DEPTH = "depth"
 _MAX_OPS = 400
-
-_in_program_order = functools.cmp_to_key(lambda a, b: -1 if a.precedes(b) else 1)  # type: ignore[attr-defined]
 
 
 class Trace:
@@ -69,7 +67,7 @@ class Trace:
                 self.problems.append("a loop or a branch uses the scores or the probabilities")
             elif user not in self._seen:
                 self._seen.add(user)
-                heapq.heappush(self._pending, _in_program_order(user))
+                heapq.heappush(self._pending, in_block_order(user))
 
     def _visit(self, op: Op) -> None:
         gradients = [x for x in op.operands if x in self._gradients]

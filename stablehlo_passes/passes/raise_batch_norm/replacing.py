@@ -5,7 +5,7 @@ import math
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, TensorType, Value
 from stablehlo_passes.ir.batch_norm import Phase, emit_batch_norm
-from stablehlo_passes.ir.ordering import early_users
+from stablehlo_passes.ir.ordering import early_users, in_block_order
 from stablehlo_passes.passes.raise_batch_norm.matching import Match
 from stablehlo_passes.passes.raise_batch_norm.terms import Term
 
@@ -67,9 +67,7 @@ def replace(found: Match, rewriter: Rewriter) -> list[Phase]:
 
 def _grad_point(forward: Op, gradients: list[Value]) -> Op:
     """The first op whose result the gradient replaces. It follows dy, from which it is made."""
-    first, *rest = map(_producer, gradients)
-    for op in rest:
-        first = op if op.precedes(first) else first
+    first = min(map(_producer, gradients), key=in_block_order)
     if not forward.precedes(first):
         raise Declined("a part of its gradient is needed before its result")
     return first

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Broadcast, Constant, Dims, Reshape
+from stablehlo_passes.ir.types import long_axes
 
 T = TypeVar("T")
 
@@ -19,10 +20,6 @@ def identity_order(rank: int) -> Dims:
 
 def inverse(permutation: Dims) -> Dims:
     return tuple(map(permutation.index, range(len(permutation))))
-
-
-def long_axes(shape: Dims) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size != 1]
 
 
 def _keeps_order(shape: Dims, places: Sequence[int]) -> bool:

@@ -5,13 +5,13 @@ from typing import NamedTuple, TypeGuard
 
 from stablehlo_passes.ir import Block, Op, Value
 from stablehlo_passes.ir.ops import Broadcast, Constant, Dims, Reduce, Reshape, Transpose
+from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.passes.simplify import reordering
 from stablehlo_passes.passes.simplify.permutations import (
     absorbs_earlier_transpose,
     absorbs_later_transpose,
     identity_order,
     inverse,
-    long_axes,
 )
 from stablehlo_passes.passes.simplify.reordering import OpOrders
 

@@ -14,10 +14,10 @@ from stablehlo_passes.ir.ops import (
     Reshape,
     Slice,
 )
+from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.passes.simplify.permutations import (
     identity_order,
     inverse,
-    long_axes,
     only_changes_unit_axes,
     permuted,
 )

@@ -16,8 +16,8 @@ from stablehlo_passes.ir.ops import (
     ShardingConstraint,
     Transpose,
     While,
+    main_of,
 )
-from stablehlo_passes.runtime.execution import main_of
 
 _CONTROL_FLOW = ("while", "if", "case")
 _FUSED_OPS = (Broadcast, Elementwise, Reshape, ShardingConstraint, Transpose)
@@ -145,8 +145,8 @@ class FrozenValues:
 
 def _must_stay(op: Op) -> bool:
     """A barrier asks to stay. A `shard_map` needs its mesh, on which the weights may not be."""
-    nested = (inner for block in op.regions for inner in block.walk())
-    return isinstance(op, Barrier) or any(x.name == "sdy.manual_computation" for x in (op, *nested))
+    names = {inner.name for inner in (op, *op.nested_ops())}
+    return isinstance(op, Barrier) or "sdy.manual_computation" in names
 
 
 def _is_free(op: Op) -> bool:

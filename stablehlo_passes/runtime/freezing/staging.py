@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from stablehlo_passes.ir import Module, Rewriter, reading, writing
+from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.passes.simplify import simplify
 from stablehlo_passes.report import Entry, Report
 from stablehlo_passes.runtime import primitive
-from stablehlo_passes.runtime.execution import fence_convolutions, main_of, make_runnable
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.freezing import exposing
 from stablehlo_passes.runtime.freezing.splitting import (
     FrozenValues,
@@ -138,8 +139,7 @@ def _substitute(module: Module | None, *, to_run: bool) -> primitive.Transform:
     def transform(copy_module: Callable[[], Module], site: primitive.Site) -> Module | None:
         copy = module and reading.read(module)
         if copy and to_run and site.platforms != ("cuda",):
-            make_runnable(copy, "cpu")
-            fence_convolutions(copy)
+            adapt_for_cpu(copy, fence_convolutions=True)
         return copy
 
     return transform

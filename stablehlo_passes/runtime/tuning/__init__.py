@@ -17,6 +17,7 @@ from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.report import Entry
 from stablehlo_passes.runtime import arguments, execution, timing
 from stablehlo_passes.runtime.checking import Baseline
+from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.tuning import cache, choices, eligibility
 from stablehlo_passes.runtime.tuning.cache import Finding, Verdict
 from stablehlo_passes.target import Target
@@ -24,6 +25,7 @@ from stablehlo_passes.target import Target
 NAME = "tune"
 
 _LEAST_GAIN = 0.01
+_WHOLE = "the whole pipeline"
 
 
 def tune(
@@ -61,7 +63,7 @@ class _Tuner:
     def __init__(self, copy_module: Callable[[], Module], target: Target, platform: str) -> None:
         self._copy_module, self._target, self._platform = copy_module, target, platform
         self._arguments = arguments.generate_like_weights(execution.signature(copy_module()))
-        self._calls: dict[str, Callable[[], object]] = {}
+        self._programs: dict[str, execution.Program] = {}
         self._findings: list[Finding] = []
 
     def run(self, steps: Sequence[Pass], required: Sequence[str]) -> Verdict:
@@ -74,20 +76,30 @@ class _Tuner:
                 # A pass that changes nothing stays, since the report should have its remarks.
                 if plainer.fingerprint != best.fingerprint:
                     best = self._better(best, plainer, choice.name)
+        return Verdict(_text(self._confirmed(best, must_win=not required).steps), self._findings)
+
+    def _confirmed(self, best: _Candidate, must_win: bool) -> _Candidate:
+        """The original, unless `best` gives its results and, if it must, beats its time."""
         original = self._candidate([])
-        if best.fingerprint != original.fingerprint:
+        if best.fingerprint == original.fingerprint:
+            return best
+        try:
             baseline = Baseline(original.module, self._arguments, self._platform)
-            if not (comparison := baseline.compare(best.module)).agrees:
-                self._findings.append(Finding(False, f"the whole pipeline: {comparison}"))
-                best = original
-            elif not required:
-                best = self._better(best, original, "the whole pipeline")
-        return Verdict(_text(best.steps), self._findings)
+            comparison = baseline.compare(self._program(best))
+        except InputError as error:  # The original may not even fit in memory.
+            self._findings.append(Finding(True, f"{_WHOLE} could not be confirmed: {error}"))
+            return best
+        if not comparison.agrees:
+            self._findings.append(Finding(False, f"{_WHOLE}: {comparison}"))
+            return original
+        self._programs[original.fingerprint] = baseline.program
+        return self._better(best, original, _WHOLE) if must_win else best
 
     def _candidate(self, steps: Sequence[Pass]) -> _Candidate:
         module = self._copy_module()
         run_pipeline(module, _text(steps), self._target)
-        execution.make_runnable(module, self._platform)
+        if self._platform == "cpu":
+            adapt_for_cpu(module)
         return _Candidate(steps, module)
 
     def _better(self, challenger: _Candidate, holder: _Candidate, label: str) -> _Candidate:
@@ -98,7 +110,7 @@ class _Tuner:
         calls = {}
         for role, candidate in pair.items():
             try:
-                calls[role] = self._call(candidate)
+                calls[role] = self._program(candidate)
             except InputError as error:  # Such as an original that does not fit in memory.
                 self._findings.append(Finding(role == "holder", f"{label}: {error}"))
                 return holder if role == "challenger" else challenger
@@ -107,14 +119,15 @@ class _Tuner:
         wins = new.median * (1 + max(_LEAST_GAIN, new.spread + old.spread)) < old.median
         self._findings.append(Finding(wins, f"{label}: {new} against {old}"))
         winner = challenger if wins else holder
-        self._calls = {winner.fingerprint: self._calls[winner.fingerprint]}
+        self._programs = {winner.fingerprint: self._programs[winner.fingerprint]}
         return winner
 
-    def _call(self, candidate: _Candidate) -> Callable[[], object]:
-        if candidate.fingerprint not in self._calls:
-            call = execution.repeatable(candidate.module, self._arguments, self._platform)
-            self._calls[candidate.fingerprint] = call
-        return self._calls[candidate.fingerprint]
+    def _program(self, candidate: _Candidate) -> execution.Program:
+        if candidate.fingerprint not in self._programs:
+            program = execution.Program(candidate.module, self._arguments, self._platform)
+            program.warm_up()
+            self._programs[candidate.fingerprint] = program
+        return self._programs[candidate.fingerprint]
 
 
 def _text(steps: Sequence[Pass]) -> str:

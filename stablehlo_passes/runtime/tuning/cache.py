@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +14,7 @@ from stablehlo_passes.errors import PipelineError
 from stablehlo_passes.ir import Module, writing
 from stablehlo_passes.passes import pipeline_text
 from stablehlo_passes.target import Target
+from stablehlo_passes.whole_files import draft_of
 
 FORMAT_VERSION = 1
 
@@ -55,9 +54,8 @@ def store(key: str, verdict: Verdict) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".tmp", delete=False) as file:
-            json.dump(document, file, indent=2)
-        os.replace(file.name, path)
+        with draft_of(path) as draft:
+            draft.write_text(json.dumps(document, indent=2))
 
 
 def _path(key: str) -> Path:

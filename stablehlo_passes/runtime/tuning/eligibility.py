@@ -8,6 +8,7 @@ from stablehlo_passes.ir import Module, Op, effects
 from stablehlo_passes.ir.ops import Compare, CustomCall, While
 from stablehlo_passes.ir.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.runtime import execution
+from stablehlo_passes.runtime.runnable import check_runnable
 from stablehlo_passes.target import Target
 
 
@@ -24,7 +25,7 @@ def platform_to_tune_on(module: Module, target: Target) -> str:
     if effect := next(filter(_has_effect, module.body.walk()), None):
         raise Declined(f"running it would repeat a side effect ({effect.source or effect})")
     try:
-        execution.check_runnable(module)
+        check_runnable(module)
     except InputError as error:
         raise Declined(str(error)) from None
     constants = ConstantValues()

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import stablehlo_passes as shp
 from benchmarks import offline_gpu
+from stablehlo_passes.cudnn.handler.registration import has_cuda_plugin
 from tests.passes.attention.support import (
     LOWEST,
     PIPELINE,
@@ -53,7 +54,7 @@ def fused_locally(function, *arguments):
     expanded = shp.optimize(function, pipeline=f"{PIPELINE},expand-cudnn-calls")
     assert collectives(expanded, arguments) <= collectives(jax.jit(function), arguments)
     fused = Fused(function, *arguments)
-    if offline_gpu.is_available():
+    if has_cuda_plugin():
         texts = (jax.jit(function).lower(*arguments).as_text(), fused.text)
         before, after = map(offline_gpu.compile_for_h100, texts)
         assert after.collectives <= before.collectives

@@ -1,0 +1,110 @@
+"""Loops, functions, and the ops that call something."""
+
+import re
+from typing import Any
+
+from jaxlib.mlir import ir as mlir
+
+from stablehlo_passes.errors import InputError
+from stablehlo_passes.ir import attributes
+from stablehlo_passes.ir.graph import Block, Module, Op
+from stablehlo_passes.ir.ops.literals import Constant
+from stablehlo_passes.ir.ops.names import in_stablehlo
+
+_SYMBOL = re.compile(r'@(?:"([^"]*)"|([\w$.-]+))')
+
+
+class While(Op, names=in_stablehlo("while")):
+    @property
+    def body(self) -> Block:
+        return self.regions[1]
+
+    def is_invariant(self, index: int) -> bool:
+        """Whether the loop passes that operand from one iteration to the next untouched."""
+        body = self.body
+        return bool(body.terminator.raw.operands[index] == body.raw.arguments[index])
+
+
+class CustomCall(Op, names=in_stablehlo("custom_call")):
+    @property
+    def target(self) -> str:
+        return str(self.attribute("call_target_name"))
+
+
+class Composite(Op, names=in_stablehlo("composite")):
+    @property
+    def composite_name(self) -> str:
+        return str(self.attribute("name"))
+
+    @property
+    def version(self) -> int:
+        return int(self.attribute("version", 0))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.attribute("composite_attributes", {}))
+
+
+class Call(Op, names=("func.call",)):
+    @property
+    def callee(self) -> str:
+        return str(self.attribute("callee"))
+
+
+class Function(Op, names=("func.func",)):
+    @property
+    def symbol(self) -> str:
+        return str(self.attribute("sym_name"))
+
+    def rename(self, symbol: str) -> None:
+        """Calls of the function are not updated."""
+        self.raw.attributes["sym_name"] = mlir.StringAttr.get(symbol, self.module.context)
+
+    def remove_argument_attributes(self, *names: str) -> None:
+        if "arg_attrs" in self.raw.attributes:
+            entries = (
+                [each[i] for i in range(len(each))] for each in self.raw.attributes["arg_attrs"]
+            )
+            kept = [{x.name: x.attr for x in entry if x.name not in names} for entry in entries]
+            self.raw.attributes["arg_attrs"] = attributes.encode(kept, self.module.context)
+
+    @property
+    def is_public(self) -> bool:
+        return bool(self.attribute("sym_visibility", "public") == "public")
+
+    @property
+    def body(self) -> Block:
+        return self.regions[0]
+
+    @property
+    def signature_attributes(self) -> list[tuple[str, Any]]:
+        """The name and value of each attribute on an argument or a result."""
+        entries = (*self.attribute("arg_attrs", ()), *self.attribute("res_attrs", ()))
+        return [item for entry in entries for item in entry.items()]
+
+
+def called_function(op: Op) -> Any:
+    """The name of the function that a call or a composite runs; None for any other op."""
+    if isinstance(op, Call):
+        return op.callee
+    return op.attribute("decomposition") if isinstance(op, Composite) else None
+
+
+def referenced_symbols(op: Op) -> set[str]:
+    """Every symbol that the op's attributes name, and perhaps some that a string only mentions."""
+    if isinstance(op, Constant):
+        return set()
+    text = " ".join(map(str, op.opaque_attributes().values()))
+    return {quoted or bare for quoted, bare in _SYMBOL.findall(text)}
+
+
+def main_of(module: Module) -> Function:
+    """The function named `main`, or else the only public one, which is then given that name."""
+    functions = {f.symbol: f for f in module.body.ops if isinstance(f, Function) and f.regions}
+    if "main" in functions:
+        return functions["main"]
+    public = [function for function in functions.values() if function.is_public]
+    if len(public) != 1:
+        raise InputError(f"can't run a module that has no @main and {len(public)} public functions")
+    public[0].rename("main")
+    return public[0]

@@ -1,0 +1,142 @@
+"""Matrix products and convolutions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlib.mlir.dialects import stablehlo
+
+from stablehlo_passes.ir.graph import Op, Value
+from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
+from stablehlo_passes.ir.types import ELEMENT_TYPES, DType
+
+
+@dataclass(frozen=True)
+class DotDims:
+    """The result has the batch dimensions, then the left operand's free ones, then the right's."""
+
+    lhs_batch: Dims
+    rhs_batch: Dims
+    lhs_contracting: Dims
+    rhs_contracting: Dims
+
+    def lhs_free(self, rank: int) -> Dims:
+        return tuple(d for d in range(rank) if d not in self.lhs_batch + self.lhs_contracting)
+
+    def rhs_free(self, rank: int) -> Dims:
+        return tuple(d for d in range(rank) if d not in self.rhs_batch + self.rhs_contracting)
+
+    def to_attribute(self, context: Any) -> Any:
+        dims = (self.lhs_batch, self.rhs_batch, self.lhs_contracting, self.rhs_contracting)
+        return stablehlo.DotDimensionNumbers.get(*map(list, dims), context=context)
+
+
+class Dot(Op, names=in_stablehlo("dot_general")):
+    @property
+    def lhs(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def rhs(self) -> Value:
+        return self.operands[1]
+
+    @property
+    def dims(self) -> DotDims:
+        raw = stablehlo.DotDimensionNumbers(self.raw.attributes["dot_dimension_numbers"])
+        return DotDims(
+            tuple(raw.lhs_batching_dimensions),
+            tuple(raw.rhs_batching_dimensions),
+            tuple(raw.lhs_contracting_dimensions),
+            tuple(raw.rhs_contracting_dimensions),
+        )
+
+    @property
+    def algorithm_types(self) -> tuple[DType | None, ...]:
+        """The types to which an explicit algorithm rounds the operands and the sum, if any."""
+        if "algorithm" not in self.raw.attributes:
+            return ()
+        raw = stablehlo.DotAlgorithm(self.raw.attributes["algorithm"])
+        raw_types = (raw.lhs_precision_type, raw.rhs_precision_type, raw.accumulation_type)
+        return tuple(ELEMENT_TYPES.get(str(raw_type)) for raw_type in raw_types)
+
+
+@dataclass(frozen=True)
+class ConvDims:
+    input_batch: int
+    input_feature: int
+    input_spatial: Dims
+    kernel_input: int
+    kernel_output: int
+    kernel_spatial: Dims
+    output_batch: int
+    output_feature: int
+    output_spatial: Dims
+
+    def to_attribute(self, context: Any) -> Any:
+        return stablehlo.ConvDimensionNumbers.get(
+            *(list(dims) if isinstance(dims, tuple) else dims for dims in vars(self).values()),
+            context,
+        )
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's window. Every field has one entry for each spatial dimension."""
+
+    strides: Dims
+    padding: tuple[tuple[int, int], ...]
+    lhs_dilation: Dims
+    rhs_dilation: Dims
+    reversal: tuple[bool, ...]
+
+
+class Convolution(Op, names=in_stablehlo("convolution")):
+    @property
+    def lhs(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def rhs(self) -> Value:
+        return self.operands[1]
+
+    @property
+    def dims(self) -> ConvDims:
+        raw = stablehlo.ConvDimensionNumbers(self.raw.attributes["dimension_numbers"])
+        return ConvDims(
+            raw.input_batch_dimension,
+            raw.input_feature_dimension,
+            tuple(raw.input_spatial_dimensions),
+            raw.kernel_input_feature_dimension,
+            raw.kernel_output_feature_dimension,
+            tuple(raw.kernel_spatial_dimensions),
+            raw.output_batch_dimension,
+            raw.output_feature_dimension,
+            tuple(raw.output_spatial_dimensions),
+        )
+
+    @property
+    def window(self) -> Window:
+        rank = len(self.dims.input_spatial)
+        padding = self.attribute("padding")
+        pairs = () if padding is None else tuple((low, high) for low, high in padding.tolist())
+        return Window(
+            self.attribute("window_strides") or (1,) * rank,
+            pairs or ((0, 0),) * rank,
+            self.attribute("lhs_dilation") or (1,) * rank,
+            self.attribute("rhs_dilation") or (1,) * rank,
+            self.attribute("window_reversal") or (False,) * rank,
+        )
+
+    @property
+    def feature_groups(self) -> int:
+        return int(self.attribute("feature_group_count"))
+
+    @property
+    def batch_groups(self) -> int:
+        return int(self.attribute("batch_group_count"))
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.feature_groups * self.batch_groups > 1
+
+
+Product = Convolution | Dot
