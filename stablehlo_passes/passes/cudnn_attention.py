@@ -55,7 +55,7 @@ def _lower(op: Composite, context: PassContext) -> str:
     if is_negative:
         inputs = inputs._replace(q=b.elementwise("negate", inputs.q))
         options = dataclasses.replace(options, scale=-options.scale)
-    padded = support.padded(sizes, has_bias=inputs.bias is not None)
+    padded = support.padded(sizes, inputs.bias is not None, is_backward)
     inputs = _pad_inputs(b, inputs, padded)
 
     results: Sequence[Value]

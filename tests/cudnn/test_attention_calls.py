@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
+from benchmarks.offline_gpu import compile_for_h100
 from stablehlo_passes.ir import Builder, TensorType, attention, reading, writing
 from stablehlo_passes.ir.attention import Inputs, Options, Residuals
 from tests.support import normal, relative_error, run
@@ -27,6 +28,8 @@ class Case:
     window: int = 0
     bias: tuple[int, int] | None = None
     training: bool = True
+    offset: int = 0
+    """Added to every score."""
 
     def __str__(self):
         return ",".join(f"{k}={v}" for k, v in vars(self).items() if v != getattr(Case, k))
@@ -37,6 +40,8 @@ class Case:
         per_key = (2, self.keys, self.key_heads, self.depth)
         shapes = [per_query, per_query, per_key, per_key]
         arrays = [normal(shape, self.dtype, seed) for seed, shape in enumerate(shapes)]
+        if self.offset:
+            arrays[1][..., 0], arrays[2][..., 0] = self.offset / self.scale / 2, 2
         if self.bias:
             bias = normal((*self.bias, self.queries, self.keys), "float32", 4)
             hidden = (bias < -1) & ~np.eye(self.queries, self.keys, dtype=bool)
@@ -82,6 +87,12 @@ class Case:
         return jax.jit(main)(*jax.device_put(wide, jax.devices("cpu")[0]))
 
 
+HALF_TILE_CASES = [
+    Case(queries=64, keys=64, offset=-120),
+    Case(queries=80, keys=64, causal=True, offset=-120),
+    Case(queries=64, keys=64, causal=True, offset=-120),
+    Case(queries=32, keys=191, bias=(2, 1), offset=-120),
+]
 PORTABLE_CASES = [
     Case(),
     Case(training=False),
@@ -91,6 +102,7 @@ PORTABLE_CASES = [
     Case(scale=-0.125),
     Case(bias=(1, 4), queries=7, keys=13, depth=20),
     Case(bias=(2, 1), causal=True, window=33),
+    *HALF_TILE_CASES,
 ]
 CASES = [
     *PORTABLE_CASES,
@@ -121,6 +133,31 @@ def assert_close(actual, expected, case):
 def test_the_expansion_of_a_lowered_composite_is_attention(case):
     expanded = shp.rewrite(case.lowered(), "expand-cudnn-calls").text
     assert_close(run(expanded, case.arguments()), case.expected(), case)
+
+
+@pytest.mark.parametrize(
+    ("case", "mask", "keys"),
+    list(
+        zip(
+            HALF_TILE_CASES,
+            ["PADDING", "PADDING_CAUSAL", "CAUSAL", "NO_MASK"],
+            [64, 64, 64, 200],
+            strict=True,
+        )
+    ),
+    ids=str,
+)
+def test_the_backward_kernel_never_sees_half_a_tile_of_keys_unmasked(case, mask, keys):
+    [call] = [line for line in case.lowered().splitlines() if "SoftmaxBackward" in line]
+    assert f"\\22{mask}\\22" in call
+    assert f"tensor<2x{keys}x4x64xbf16>" in call
+    assert call.count("tensor<2xi32>") == 2 * ("PADDING" in mask)
+
+
+@pytest.mark.xla_gpu
+@pytest.mark.parametrize("case", HALF_TILE_CASES, ids=str)
+def test_the_calls_compile(case):
+    assert compile_for_h100(case.lowered()).calls.total() == 2
 
 
 @pytest.mark.gpu

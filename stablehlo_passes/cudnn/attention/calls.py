@@ -1,7 +1,7 @@
 """Emits the calls.
 
-forward    (q, k, v, [bias])                    -> (out, [lse], workspace)
-backward   (q, k, v, lse, d_out, [bias], out)   -> (d_q, d_k, d_v, [d_bias], workspace)
+forward    (q, k, v, [bias])                               -> (out, [lse], workspace)
+backward   (q, k, v, lse, d_out, [bias], out, [lengths])   -> (d_q, d_k, d_v, [d_bias], workspace)
 
 Operands are [batch, length, head, depth]. The results that correspond to them are declared as
 [batch, head, length, depth], with a layout that makes the transpose back free.
@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from stablehlo_passes.cudnn.attention import support
 from stablehlo_passes.ir import Builder, TensorType, Value
 from stablehlo_passes.ir.attention import Inputs, Options, Residuals, Sizes
 from stablehlo_passes.ir.attributes import Assembly, layout, row_major
-from stablehlo_passes.ir.types import F32, type_name
+from stablehlo_passes.ir.types import F32, I32, type_name
 
 FORWARD = "__cudnn$fmhaSoftmax"
 FORWARD_WITH_BIAS = "__cudnn$fmhaScaleBiasSoftmax"
@@ -43,7 +44,11 @@ def forward(builder: Builder, inputs: Inputs, options: Options, with_lse: bool) 
 def backward(
     builder: Builder, inputs: Inputs, residuals: Residuals, options: Options, with_d_bias: bool
 ) -> Sequence[Value]:
-    q, k, v, *bias = inputs.present
+    (q, k, v, *bias), sizes = inputs.present, inputs.sizes
+    lengths = []
+    if support.backward_needs_lengths(sizes, options.causal):
+        per_sequence = TensorType((sizes.batch,), I32)
+        lengths = [builder.full(per_sequence, length) for length in (sizes.queries, sizes.keys)]
     products = {
         "bmm1_grad_gemm1": _product(2, 1, lhs_head=1),
         "bmm1_grad_gemm2": _product(3, 1, lhs_head=1),
@@ -53,10 +58,10 @@ def backward(
     return _call(
         builder,
         BACKWARD_WITH_BIAS if bias else BACKWARD,
-        [q, k, v, residuals.lse, residuals.d_out, *bias, residuals.out],
+        [q, k, v, residuals.lse, residuals.d_out, *bias, residuals.out, *lengths],
         [q.type, k.type, v.type],
         [bias[0].type] if with_d_bias else [],
-        _config(inputs.sizes, options, products),
+        _config(sizes, options, products, has_lengths=bool(lengths)),
     )
 
 
@@ -91,8 +96,11 @@ def _product(lhs_contracting: int, rhs_contracting: int, lhs_head: int) -> dict[
     }
 
 
-def _config(sizes: Sizes, options: Options, products: dict[str, Any]) -> str:
+def _config(
+    sizes: Sizes, options: Options, products: dict[str, Any], has_lengths: bool = False
+) -> str:
     """XLA's `GpuBackendConfig` message, as JSON."""
+    masks = ["PADDING"] * has_lengths + ["CAUSAL"] * options.causal
     config = {
         "algorithm": {
             "math_type": "TENSOR_OP_MATH",
@@ -108,7 +116,7 @@ def _config(sizes: Sizes, options: Options, products: dict[str, Any]) -> str:
             "is_dynamic_dimension": [False] * 4,
         },
         "is_flash_attention": True,
-        "mask_type": "CAUSAL" if options.causal else "NO_MASK",
+        "mask_type": "_".join(masks) or "NO_MASK",
         "sliding_window_length": options.window,
         "dropout_rate": 0.0,
         "max_seg_per_batch": 1,

@@ -13,6 +13,7 @@ HIDDEN = {BF16: -(2.0**41), F16: -(2.0**15)}
 _OLDEST_GPU = 80
 _HOPPER = 90
 _DEPTH_MULTIPLE = 8
+_KEY_TILE = 128
 _MAX_GRID = 65535
 _SHORTEST_THAT_PAYS = 16
 
@@ -41,17 +42,33 @@ def require_gain(sizes: Sizes, target: Target, training: bool) -> None:
         raise Declined(f"{sizes.queries}x{sizes.keys} scores are too few for cuDNN to pay")
 
 
-def padded(sizes: Sizes, has_bias: bool) -> Sizes:
+def padded(sizes: Sizes, has_bias: bool, is_backward: bool) -> Sizes:
     """Keys and values get one head size, a multiple of 8. With a bias, lengths are even."""
     depth = round_up(max(sizes.depth, sizes.value_depth), _DEPTH_MULTIPLE)
     length_multiple = 2 if has_bias else 1
+    keys = round_up(sizes.keys, length_multiple)
+    if is_backward and has_bias and _ends_at_half_a_tile(keys):
+        keys += _DEPTH_MULTIPLE
     return dataclasses.replace(
         sizes,
         queries=round_up(sizes.queries, length_multiple),
-        keys=round_up(sizes.keys, length_multiple),
+        keys=keys,
         depth=depth,
         value_depth=depth,
     )
+
+
+def backward_needs_lengths(sizes: Sizes, causal: bool) -> bool:
+    """Whether the call must spell out its lengths, as nothing else hides the end of a tile."""
+    return _ends_at_half_a_tile(sizes.keys) and not (causal and sizes.queries <= sizes.keys)
+
+
+def _ends_at_half_a_tile(keys: int) -> bool:
+    """There cuDNN's backward kernel for sm_90 gives the missing keys a score of zero.
+
+    In a row whose real scores are all below -88 their weight overflows, and d_q is NaN.
+    """
+    return keys % _KEY_TILE == _KEY_TILE // 2
 
 
 def takes_band(sizes: Sizes, causal: bool, window: int, has_bias: bool) -> bool:
