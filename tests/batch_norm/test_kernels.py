@@ -57,7 +57,7 @@ def test_the_variance_is_accurate(spread, mean):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
-def test_what_is_not_finite_stays_so(dtype):
+def test_nan_stays_and_infinity_is_at_most_clipped(dtype):
     case = (4, 5, 7, 24), 3, dtype
     x, residual, dout, scale, offset = modules.training_arguments(*case)
     x[0, 0, 0, 0] = residual[0, 0, 0, 1] = np.nan
@@ -65,10 +65,14 @@ def test_what_is_not_finite_stays_so(dtype):
     residual[0, 0, 0, 3], dout[0, 0, 0, 3] = -100, np.nan  # The ReLU blocks this one.
     text = modules.training_step(*case, "add_relu")
     actual, expected = kernel_and_expansion(text, [x, residual, dout, scale, offset])
+
+    def is_at_the_limit(values):
+        return np.abs(values.astype(np.float32)) >= np.finfo(np.float32).max
+
     differing = [
         (index, test.__name__, np.argwhere(test(a) != test(e))[:3].tolist())
         for index, (a, e) in enumerate(zip(actual, expected, strict=True))
-        for test in (np.isnan, np.isinf)
+        for test in (np.isnan, is_at_the_limit)
         if (test(a) != test(e)).any()
     ]
     assert not differing

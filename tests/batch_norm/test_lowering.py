@@ -62,6 +62,15 @@ def test_a_relu_passes_no_gradient_at_zero():
     assert_same(text, lowered_and_expanded(text)[1], arguments)
 
 
+def test_the_relu_passes_its_gradient_at_nan_and_not_at_infinity():
+    case = (6, 8), 1, "f32"
+    x, residual, dout, *weights = modules.training_arguments(*case)
+    residual[0, :3] = np.nan, np.inf, 1e38
+    text = lowered_and_expanded(modules.training_step(*case, "add_relu"))[1]
+    *_, d_residual = run(text, x, residual, dout, *weights)
+    np.testing.assert_array_equal(d_residual[0, :3], dout[0, :3] * [1, 0, 1])
+
+
 def test_given_statistics():
     case = (4, 12, 5, 7), 1, "f32"
     text = modules.frozen_step(*case)

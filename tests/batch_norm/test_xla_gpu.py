@@ -1,4 +1,8 @@
-"""XLA:GPU's compiler on the lowered calls. This needs JAX's CUDA plugin, but no GPU."""
+"""XLA:GPU's compiler and cuDNN's planner on the calls. They need JAX's CUDA plugin, but no GPU."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,3 +30,12 @@ def test_the_calls_compile(name):
     text, forward = MODULES[name]
     lowered = shp.rewrite(text, "cudnn-batch-norm", target="cuda").text
     assert offline_gpu.compile_for_h100(lowered).calls == {forward: 1, Kind.GRAD: 1}
+
+
+def test_cudnn_has_an_engine_for_each_call(tmp_path):
+    command = [sys.executable, "-m", "tests.batch_norm.offline_cudnn", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counts = dict(line.split(": ") for line in done.stdout.splitlines())
+    assert counts.pop("a ReLU with the wrong test") == "0"
+    assert counts and not [call for call, count in counts.items() if count == "0"]

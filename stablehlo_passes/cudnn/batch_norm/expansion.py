@@ -38,8 +38,9 @@ def _expand(op: CustomCall, builder: Builder) -> Sequence[Value]:
         return [y, mean, inv_stddev, unbiased]
     if "residual" in given:
         y = builder.elementwise("add", y, given["residual"])
-    # A NaN passes the kernel's ReLU, and counts as active.
-    mask = _pack(builder, builder.elementwise("not", builder.compare("LE", y, 0)))
+    # The kernel's ReLU clips at both ends, which a NaN passes.
+    ends = builder.compare("LE", y, 0), builder.compare("EQ", y, np.inf)
+    mask = _pack(builder, builder.elementwise("not", builder.elementwise("or", *ends)))
     return [builder.elementwise("maximum", y, 0), mean, inv_stddev, unbiased, mask]
 
 
