@@ -32,6 +32,8 @@ class Masking:
     has_infinite_fill: bool = False
     absorbing: float | None = None
     """If an added fill may hide a whole row: the bias below which rounding loses the scores."""
+    has_lone_keys: bool = False
+    """Each query sees one key alone, so that no score has any effect."""
 
 
 def plan_masking(
@@ -44,9 +46,10 @@ def plan_masking(
     known = _KnownPart(steps, roles, constants)
     if assume_visible_key or (known.is_whole and known.every_row_sees_a_key()):
         causal, window, is_exact = known.band()
+        has_lone_keys = known.is_whole and known.no_row_sees_two_keys()
         if is_exact and known.is_whole and not known.has_visible_bias():
-            return Masking(causal, window)
-        return Masking(causal, needs_bias=True)
+            return Masking(causal, window, has_lone_keys=has_lone_keys)
+        return Masking(causal, needs_bias=True, has_lone_keys=has_lone_keys)
 
     absorbing = _absorbing_bias(steps) if known.bias_may_hide() else None
     if absorbing is not None and any(fill > absorbing for fill in fills):
@@ -114,6 +117,9 @@ class _KnownPart:
 
     def every_row_sees_a_key(self) -> bool:
         return bool((self._kept & (self._bias > _CLEARLY_VISIBLE)).any(axis=-1).all())
+
+    def no_row_sees_two_keys(self) -> bool:
+        return self._visible.shape[-1] > 1 and bool((self._visible.sum(-1) <= 1).all())
 
     def has_visible_bias(self) -> bool:
         return bool(self._bias.any() and (self._visible & (self._bias != 0)).any())

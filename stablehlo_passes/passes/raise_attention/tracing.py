@@ -42,7 +42,7 @@ class Trace:
         self.exits: list[Exit] = []
         self.problems: list[str] = []
         self.resembles_attention = False
-        """Whether the exponentials reach a second product. If not, no problem is worth a remark."""
+        """Whether the exponentials meet values. If not, no problem is worth a remark."""
 
         self._path, self._sources, self._pool = path, sources, pool
         self._gradients: dict[Value, LogitGradient] = {}
@@ -199,7 +199,9 @@ class Trace:
             return None
         value_depth = self._value_depth_of(formulas.operands_in(term))
         if gradient := self.softmax.as_logit_gradient(term, value_depth):
+            assert self.softmax.v
             self.value_depth = value_depth
+            self.resembles_attention |= not self._mixes_experts(self.softmax.v)
         return gradient
 
     def _is_gradient_or_zero(self, x: Value) -> bool:
@@ -225,7 +227,7 @@ class Trace:
         return False
 
     def _exit_at_input_gradient(self, op: Dot, x: Value, gradient: LogitGradient) -> bool:
-        assert self.softmax and self.softmax.v
+        assert self.softmax
         other, result, summed = products.label_from_operand(
             op, op.operands.index(x), self.terms.layouts[x], self._pool, _DEPTH
         )
@@ -238,7 +240,6 @@ class Trace:
                     raise Declined(reasons.UNKNOWN_GRADIENT)
                 kind = Kind.D_Q if is_k else Kind.D_K
                 self.exits.append(Exit(kind, result, gradient.coefficient * factor))
-                self.resembles_attention |= not self._mixes_experts(self.softmax.v)
                 return True
         return False
 

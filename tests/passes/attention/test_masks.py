@@ -62,6 +62,23 @@ def test_a_causal_window_is_the_kernels_own(window):
     assert (fused.config["mask_type"], fused.config["sliding_window_length"]) == ("CAUSAL", window)
 
 
+@pytest.mark.parametrize("seen", [lambda: distance() == 0, lambda: distance() % LENGTH == 5])
+def test_a_lone_key_leaves_no_noise_in_the_gradients(seen):
+    def model(q, k, v):
+        return attend(q, k, v, lambda s: jnp.where(seen(), s, -1e9))
+
+    assert Fused(with_gradients(model), *qkv(depth=64)).calls
+
+
+@pytest.mark.parametrize("loss_scale", [0.0, 1e-7, 2.0**12])
+def test_gradients_in_f32_keep_their_range_beside_f16(loss_scale):
+    def loss(bias, q, k, v):
+        out = attend(*(x.astype(jnp.float32) for x in (q, k, v)), lambda s: s + bias)
+        return (out * normal(out.shape, "float32", 9)).sum() * loss_scale * 64
+
+    assert Fused(jax.grad(loss), normal(SQUARE, "float32"), *qkv(dtype="float16")).calls
+
+
 def test_a_mask_that_hides_nothing_is_dropped():
     fused = trained(lambda s: jnp.where(distance() < LENGTH, s, -1e9))
     assert (fused.targets[0], fused.config["mask_type"]) == ("Softmax", "NO_MASK")
