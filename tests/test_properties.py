@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from stablehlo_passes import Report
 from stablehlo_passes.ir import reading, writing
 from stablehlo_passes.passes.pipeline import run_pipeline
 from stablehlo_passes.passes.registry import PASSES, PIPELINES
@@ -23,8 +24,9 @@ def test_results_agree_and_a_second_run_of_a_pass_changes_nothing(seed):
     chance = random.Random(seed)
     names = chance.choices([*PASSES, *PIPELINES], k=chance.randint(2, 8))
     module = reading.read(original)
+    report = Report(",".join(names), str(H100))
     for name in names:
-        run_pipeline(module, name, H100)  # This also verifies.
+        report.extend(run_pipeline(module, name, H100))  # This also verifies.
         if name in PASSES:
             once = writing.to_text(module)
             again = run_pipeline(module, name, H100)
@@ -33,5 +35,5 @@ def test_results_agree_and_a_second_run_of_a_pass_changes_nothing(seed):
     adapt_for_cpu(module, fence_convolutions=True)
     values = arguments.generate(execution.signature(original), seed)
     baseline = Baseline(original, values, "cpu")
-    comparison = baseline.compare(baseline.compile(module))
+    comparison = baseline.compare(baseline.compile(module), report)
     assert comparison.agrees, f"{names}: {comparison}"

@@ -24,10 +24,10 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _bench(job: Job, max_rewrites: int | None, rounds: int) -> None:
-    module, _ = job.rewrite(max_rewrites)
+    module, report = job.rewrite(max_rewrites)
     baseline = Baseline(job.original, job.arguments, job.platform)
     programs = {"before": baseline.program, "after": baseline.compile(module)}
-    comparison = baseline.compare(programs["after"])
+    comparison = baseline.compare(programs["after"], report)
     if not comparison.agrees:
         raise MismatchError(f"{job.name}: error: {comparison}")
     print(f"{job.name}: {comparison}")

@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> int:
 def _check(job: Job, max_rewrites: int | None) -> str:
     module, report = job.rewrite(max_rewrites)
     baseline = Baseline(job.original, job.arguments, job.platform)
-    comparison = baseline.compare(baseline.compile(module))
+    comparison = baseline.compare(baseline.compile(module), report)
     if not comparison.agrees:
         raise MismatchError(f"{comparison}\n{_blame(job, baseline, report)}")
     return f"after {sum(entry.count for entry in report.rewrites())} rewrite(s), {comparison}"
@@ -40,8 +40,8 @@ def _blame(job: Job, baseline: Baseline, report: Report) -> str:
     """Find, by bisection, a rewrite before which the results agree and after which they don't."""
 
     def differs_after(count: int) -> bool:
-        module, _ = job.rewrite(count, quiet=True)
-        return not baseline.compare(baseline.compile(module)).agrees
+        module, so_far = job.rewrite(count, quiet=True)
+        return not baseline.compare(baseline.compile(module), so_far).agrees
 
     rewrites = report.rewrites()
     count = bisect.bisect_left(range(len(rewrites)), True, key=differs_after)

@@ -22,17 +22,29 @@ def epsilon(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).eps) if types.is_float(dtype) or dtype.kind == "c" else 0.0
 
 
-def result_epsilons(main: Function, has_tf32: bool) -> list[float]:
-    """For each result, the epsilon of the coarsest type to which an op on its way rounds."""
+def result_epsilons(main: Function, has_tf32: bool, fuses_attention: bool = False) -> list[float]:
+    """For each result, the epsilon of the coarsest type to which an op on its way rounds.
+
+    Fused attention rounds to the type of its inputs, even if the original widens them first. With
+    `fuses_attention`, an exponential therefore counts as the coarsest type that it is made from.
+    """
     symbols = main.module.symbols
     reached: dict[Value, float] = {}
+    made_from: dict[Value, float] = {}
     for op in main.body.ops:
-        coarsest = 0.0
+        coarsest, coarsest_source, has_exponential = 0.0, 0.0, False
         for inner in _with_all_it_runs(op, symbols):
             inherited = (reached.get(value, 0.0) for value in inner.operands)
             coarsest = max(coarsest, _own_epsilon(inner), *inherited)
             if has_tf32 and inner.name in PRODUCTS and has_type(inner.operand, types.F32):
                 coarsest = max(coarsest, _TF32_EPSILON)
+            if fuses_attention:
+                sources = (max(made_from.get(x, 0.0), _type_epsilon(x)) for x in inner.operands)
+                coarsest_source = max([coarsest_source, *sources])
+                has_exponential |= inner.short_name in ("exponential", "exp2")
+        if has_exponential:
+            coarsest = max(coarsest, coarsest_source)
+        made_from.update(dict.fromkeys(op.results, coarsest_source))
         reached.update(dict.fromkeys(op.results, coarsest))
     return [reached.get(value, 0.0) for value in main.body.returned]
 
@@ -41,9 +53,12 @@ def _own_epsilon(op: Op) -> float:
     """An argument or a constant is exact, whatever its type, until an op computes with it."""
     if op.name in _ROUNDS_NOTHING or op.regions or called_function(op):
         return 0.0
-    # An 8-bit float is a quantization that the program asks for, and not noise.
-    noisy = (x for x in op.results if x.is_static and x.dtype.itemsize > 1)
-    return max((epsilon(x.dtype) for x in noisy), default=0.0)
+    return max(map(_type_epsilon, op.results), default=0.0)
+
+
+def _type_epsilon(value: Value) -> float:
+    """An 8-bit float is a quantization that the program asks for, and not noise."""
+    return epsilon(value.dtype) if value.is_static and value.dtype.itemsize > 1 else 0.0
 
 
 def _with_all_it_runs(op: Op, symbols: dict[str, Op]) -> list[Op]:

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from functools import cache
 
 from stablehlo_passes.ir import Module, precision, reading
-from stablehlo_passes.ir.ops import main_of
+from stablehlo_passes.ir.ops import Function, main_of
 from stablehlo_passes.ir.types import Array, DType
 from stablehlo_passes.ir.widening import widen
+from stablehlo_passes.passes.raise_attention import RaiseAttention
+from stablehlo_passes.report import Report
 from stablehlo_passes.runtime.comparison import Comparison, compare
 from stablehlo_passes.runtime.execution import Program, execute
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
+
+
+def allowed_epsilons(original: Function, platform: str, report: Report) -> list[float]:
+    """How coarsely each result may be rounded, after the report's rewrites."""
+    fuses_attention = bool(report.rewrites(RaiseAttention.name))
+    return precision.result_epsilons(original, platform != "cpu", fuses_attention)
 
 
 class Baseline:
@@ -29,8 +37,8 @@ class Baseline:
         """With the same arguments. The module must be runnable on the platform."""
         return Program(module, self._arguments, self._platform)
 
-    def compare(self, rewritten: Program) -> Comparison:
-        epsilons = precision.result_epsilons(main_of(self._original), self._platform != "cpu")
+    def compare(self, rewritten: Program, report: Report) -> Comparison:
+        epsilons = allowed_epsilons(main_of(self._original), self._platform, report)
         return compare(rewritten.results(), self._results, epsilons, self._run_widened)
 
     def _execute_widened(self, wide: DType) -> list[Array]:

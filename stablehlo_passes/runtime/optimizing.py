@@ -10,12 +10,13 @@ import jax
 from jax.extend import core
 
 from stablehlo_passes.errors import InputError, MismatchError
-from stablehlo_passes.ir import Module, precision, reading
+from stablehlo_passes.ir import Module, reading
 from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.report import Report
 from stablehlo_passes.runtime import jax_internals, primitive
+from stablehlo_passes.runtime.checking import allowed_epsilons
 from stablehlo_passes.runtime.comparison import Comparison, compare
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.target import Target
@@ -73,10 +74,10 @@ class Optimized:
 
     def check(self, *args: Any, **kwargs: Any) -> Comparison:
         """Compare with `jax.jit` on these arguments, which are left as they are."""
-        return self._check(self._jitted, lambda: self.report(*args, **kwargs), args, kwargs)
+        return self._check(self._jitted, self.report(*args, **kwargs), args, kwargs)
 
     def _check(
-        self, variant: Callable[..., Any], report: Callable[[], Report], args: Any, kwargs: Any
+        self, variant: Callable[..., Any], report: Report, args: Any, kwargs: Any
     ) -> Comparison:
         def run(jitted: Any) -> dict[str, Any]:
             copied_args, copied_kwargs = self._expendable((args, kwargs))
@@ -88,7 +89,7 @@ class Optimized:
         stock = jax.jit(self._function, **self._jit_options)
         original, rewritten = run(stock), run(variant)
         main = main_of(reading.read(stock.lower(*args, **kwargs).compiler_ir("stablehlo")))
-        epsilons = precision.result_epsilons(main, has_tf32=jax.default_backend() != "cpu")
+        epsilons = allowed_epsilons(main, jax.default_backend(), report)
         # Ordered effects put tokens before the results, and mutable arrays follow them.
         tensors = [e for e, x in zip(epsilons, main.body.returned, strict=True) if x.is_static]
         comparison = compare(
@@ -99,7 +100,7 @@ class Optimized:
             names=list(original),
         )
         if not comparison.agrees:
-            raise MismatchError(f"{comparison}\n{report()}")
+            raise MismatchError(f"{comparison}\n{report}")
         return comparison
 
     @functools.cached_property
@@ -117,7 +118,11 @@ class Optimized:
         def through_the_passes(*args: Any, **kwargs: Any) -> Any:
             if jax.config.jax_disable_jit:
                 return function(*args, **kwargs)
-            thunk = functools.partial(function, *args, **kwargs)
+
+            def thunk() -> Any:
+                keywords = {name: _rebuilt(value) for name, value in kwargs.items()}
+                return function(*map(_rebuilt, args), **keywords)
+
             try:
                 return primitive.call(thunk, transform, on_obstacle=refuse)
             except TypeError as error:
@@ -143,6 +148,13 @@ class Optimized:
             return leaf.copy() if donates and isinstance(leaf, jax.Array) else leaf
 
         return jax.tree.map(copy, arguments)
+
+
+def _rebuilt(argument: Any) -> Any:
+    """An NNX object may be changed only in the trace that made it. A static one stays itself."""
+    leaves, tree = jax.tree.flatten(argument)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return tree.unflatten(leaves) if is_traced else argument
 
 
 def _comparable_leaves(results: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import stablehlo_passes as shp
 from stablehlo_passes.ir import precision, reading, types
 from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.widening import widen
@@ -16,7 +17,8 @@ from tests.support import lower, normal, relative_error
 
 def judge(original, rewritten, *arguments):
     baseline = Baseline(reading.read(lower(original, *arguments)), arguments, "cpu")
-    return baseline.compare(baseline.compile(reading.read(lower(rewritten, *arguments))))
+    program = baseline.compile(reading.read(lower(rewritten, *arguments)))
+    return baseline.compare(program, shp.Report("", "cpu"))
 
 
 def attention(q, k, v, key_bias, *, inner=jnp.bfloat16, scale=0.25, shift=0, leak_row=None):
@@ -136,6 +138,17 @@ def test_a_widened_module_keeps_random_bits_and_loses_rounding():
     assert (total == 256).all() and (wide_total == 600).all()
     assert relative_error(wide_noise, noise) == 0
     assert precision.result_epsilons(main_of(module), has_tf32=False) == [2**-7, 2**-7]
+
+
+def test_fused_attention_excuses_half_precision_only_in_what_it_computes(fake_passes):
+    def function(half, single):
+        x = half.astype(jnp.float32)
+        return jax.nn.softmax(x @ x.T / 16) @ x, jnp.sin(single * 1e-4 + np.pi / 4)
+
+    arguments = normal((64, 16)), normal(8, "float32")
+    assert shp.optimize(function, target="cuda", require="cudnn-attention").check(*arguments).agrees
+    with pytest.raises(shp.Error, match=r"1 of 2 results differ\n  result\[1\]"):
+        shp.optimize(function, pipeline="default,sine-to-cosine", target="cuda").check(*arguments)
 
 
 def test_half_precision_arguments_excuse_no_rounding_of_an_f32_result():

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.experimental import checkify
@@ -241,6 +242,28 @@ def test_nnx_and_equinox_models():
         step = jax.value_and_grad(lambda model, x: jnp.sum(model(x) ** 2))
         assert_close(optimize(step)(model, X), step(model, X))
         assert_close(optimize(lambda x, model=model: model(x))(X), model(X))
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_an_nnx_training_step_that_changes_its_arguments(is_split):
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    objects = model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    graph, state = nnx.split(objects)
+
+    def step(given, *, x):
+        model, optimizer = nnx.merge(graph, given) if is_split else given
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.sin(model(x)).sum())(model)
+        optimizer.update(model, gradients)
+        return loss, nnx.state((model, optimizer))
+
+    given, x = state if is_split else objects, X.reshape(2, 4)
+    assert_close(optimize(step)(given, x=x), jax.jit(step)(given, x=x))
+    assert optimize(step).check(given, x=x).agrees
+
+
+def test_a_static_pytree_keeps_its_identity():
+    settings = (object(), "name")
+    assert optimize(lambda given: given is settings, static_argnums=0)(settings)
 
 
 def test_threads():

@@ -73,7 +73,7 @@ class Frozen:
         """Compare with `jax.jit` on the original weights and these arguments."""
         return self._optimized._check(
             lambda _, /, *args, **kwargs: self(*args, **kwargs),
-            lambda: self.report(*args, **kwargs),
+            self.report(*args, **kwargs),
             (self._params, *args),
             kwargs,
         )

@@ -14,7 +14,7 @@ from stablehlo_passes.ir import Module, writing
 from stablehlo_passes.passes import pipeline_text
 from stablehlo_passes.passes.base import Pass
 from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.report import Entry
+from stablehlo_passes.report import Entry, Report
 from stablehlo_passes.runtime import arguments, execution, timing
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
@@ -53,6 +53,7 @@ def tune(
 class _Candidate:
     steps: Sequence[Pass]
     module: Module
+    report: Report
 
     @cached_property
     def fingerprint(self) -> str:
@@ -85,7 +86,7 @@ class _Tuner:
             return best
         try:
             baseline = Baseline(original.module, self._arguments, self._platform)
-            comparison = baseline.compare(self._program(best))
+            comparison = baseline.compare(self._program(best), best.report)
         except InputError as error:  # The original may not even fit in memory.
             self._findings.append(Finding(True, f"{_WHOLE} could not be confirmed: {error}"))
             return best
@@ -97,10 +98,10 @@ class _Tuner:
 
     def _candidate(self, steps: Sequence[Pass]) -> _Candidate:
         module = self._copy_module()
-        run_pipeline(module, _text(steps), self._target)
+        report = run_pipeline(module, _text(steps), self._target)
         if self._platform == "cpu":
             adapt_for_cpu(module)
-        return _Candidate(steps, module)
+        return _Candidate(steps, module, report)
 
     def _better(self, challenger: _Candidate, holder: _Candidate, label: str) -> _Candidate:
         """The challenger must win by more than the noise."""
