@@ -84,7 +84,7 @@ class ConstantValues:
     def _evaluate(self, value: Value, sources: list[Value]) -> None:
         inputs = {s: array for s in sources if (array := self._arrays[s]) is not None}
         try:
-            if (origin := _origin(value)) is not None:
+            if (origin := origin_of(value)) is not None:
                 self._arrays[value] = _shard(inputs[origin], value.shape, self._evaluator.budget)
             elif op := value.producer:
                 results = self._evaluator.evaluate(op, inputs)
@@ -117,7 +117,7 @@ def _sources(value: Value) -> list[Value] | None:
     """The values from which this one is computed. None if that is not known."""
     if not value.is_static:
         return None
-    if (origin := _origin(value)) is not None:
+    if (origin := origin_of(value)) is not None:
         return [origin]
     op = value.producer
     return inputs_of(op) if op is not None and can_evaluate(op) else None
@@ -126,12 +126,12 @@ def _sources(value: Value) -> list[Value] | None:
 def _computed_with(value: Value) -> list[Value]:
     """The values that have the same sources. A loop's body is read once for all its results."""
     op = value.producer
-    if op is None or len(op.results) == 1 or _origin(value) is not None:
+    if op is None or len(op.results) == 1 or origin_of(value) is not None:
         return [value]
-    return [result for result in op.results if result is value or _origin(result) is None]
+    return [result for result in op.results if result is value or origin_of(result) is None]
 
 
-def _origin(value: Value) -> Value | None:
+def origin_of(value: Value) -> Value | None:
     """The value that this one merely passes on, whole or as a shard."""
     op = value.producer or value.block.owner
     if isinstance(op, While):

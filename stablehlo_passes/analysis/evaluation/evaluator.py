@@ -85,6 +85,13 @@ class Evaluator:
         finally:
             self._arrays = {}
 
+    def apply(self, op: Op, operands: Sequence[Array]) -> Array:
+        """An elementwise op's function, on arrays of any one shape."""
+        if op.name not in _MAPPING:
+            raise Declined(f"{op} can't be evaluated")
+        with np.errstate(all="ignore"):
+            return np.asarray(KERNELS[op.name](self, op, *operands))
+
     def call(self, caller: Op, symbol: str, arguments: Sequence[Array]) -> list[Array]:
         if symbol not in self._symbols or self._symbols[symbol].is_erased:
             self._symbols = caller.module.symbols

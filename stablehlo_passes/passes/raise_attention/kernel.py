@@ -16,8 +16,8 @@ from stablehlo_passes.ir import Value, attention
 from stablehlo_passes.ir.attention import Inputs, Options, Residuals
 from stablehlo_passes.ir.types import F16, F32
 from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Scale, Step
-from stablehlo_passes.passes.raise_attention.masking import HIDING, Masking
+from stablehlo_passes.passes.raise_attention.logits import HIDING, Bias, Mask, Round, Scale, Step
+from stablehlo_passes.passes.raise_attention.masking import Masking
 from stablehlo_passes.passes.raise_attention.roles import Roles
 
 _F16_COTANGENT_PEAK = 4.0

@@ -1,8 +1,10 @@
 """The way from the product of queries and keys to the softmax's exponential."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Labelled
@@ -11,6 +13,8 @@ from stablehlo_passes.ir.ops import Dot, Elementwise, Reduce
 from stablehlo_passes.ir.types import DType, is_float
 
 MAX_OPS_SEARCHED = 200
+HIDING = -9000.0
+"""A fill or bias at or below this hides a key. The mildest in use is -1e4, rounded to bf16."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,19 @@ class Mask:
 
 
 Step = Scale | Round | Bias | Mask
+
+
+def after_step(number: float, steps: Sequence[Step], index: int) -> float:
+    """What the later scales and roundings make of a number."""
+    dtype = [step.dtype for step in steps[:index] if isinstance(step, Round)][-1]
+    with np.errstate(over="ignore"):
+        for step in steps[index + 1 :]:
+            if isinstance(step, Scale):
+                number *= step.factor
+            elif isinstance(step, Round):
+                dtype = step.dtype
+            number = float(np.asarray(number).astype(dtype))
+    return number
 
 
 class Path(NamedTuple):

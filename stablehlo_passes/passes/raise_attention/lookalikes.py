@@ -6,7 +6,7 @@ from stablehlo_passes.passes.raise_attention import reasons
 from stablehlo_passes.passes.raise_attention.logits import MAX_OPS_SEARCHED, paths_to
 
 _MOVES = ("transpose", "reshape", "dynamic_reshape", "sdy.sharding_constraint")
-_RESIZES = ("concatenate", "slice", "pad")
+_EDITS = ("concatenate", "dynamic_update_slice", "pad", "scatter", "slice")
 
 
 def find_lookalike(exponential: Op) -> tuple[Dot, str] | None:
@@ -21,7 +21,7 @@ def find_lookalike(exponential: Op) -> tuple[Dot, str] | None:
     if not all(op.is_static for op in (path.product, *path.inputs)):
         return path.product, "the shapes are symbolic, and fused attention needs static ones"
     for op in path.inputs:
-        if op.short_name in _RESIZES:
+        if op.short_name in _EDITS:
             return path.product, reasons.unknown_step(op)
     if not all(x.type.size for x in path.product.operands):
         return None
@@ -33,7 +33,7 @@ def _is_batched(op: Op) -> bool:
 
 
 def _carriers(op: Op) -> list[Value]:
-    return op.operands if isinstance(op, Elementwise) or op.short_name in _MOVES + _RESIZES else []
+    return op.operands if isinstance(op, Elementwise) or op.short_name in _MOVES + _EDITS else []
 
 
 def _users(value: Value) -> set[Op]:

@@ -22,6 +22,8 @@ def unknown_step(op: Op) -> str:
                 "the scores' scale is not a constant; apply it to the queries instead, "
                 "or use jnp.where if it is a mask"
             )
+        case "scatter" | "dynamic_update_slice":
+            return "a part of the scores is updated; add a whole bias, or mask with jnp.where"
         case "select":
             return "masked scores are not filled with one constant before the softmax begins"
     return f"fused attention can't apply {op.short_name} to the scores"
@@ -31,8 +33,8 @@ def other_use(op: Op, after_softmax: bool) -> str:
     what = "the probabilities or their intermediates" if after_softmax else "the scores"
     if op.short_name == "dynamic_update_slice" and isinstance(op.parent, While):
         return (
-            f"the loop stacks {what}, as scan does for its backward pass; "
-            "wrap its body in jax.checkpoint"
+            f"the loop stacks {what}: for a scan's backward pass, wrap its body in jax.checkpoint; "
+            "attention in chunks of keys can be written whole, as the kernel stores no scores"
         )
     if isinstance(op, Barrier):
         return f"a jax.checkpoint policy saves {what}; let it recompute them"

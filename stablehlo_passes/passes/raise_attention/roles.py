@@ -32,8 +32,11 @@ class Roles:
         """Any choice is correct. This one lets a causal mask be seen, and avoids transposes."""
         rows = without(scores, keys)
         own = without(rows, union(*(x.axes for x in keyed)))
-        dims = [tuple(a for a in own if a.origin == axis.origin) for axis in own]
-        queries = max(dims, key=lambda dim: (dim[0] in masked, size_of(dim)), default=())
+        dims = dict.fromkeys(tuple(a for a in own if a.origin == axis.origin) for axis in own)
+        likeliest = sorted(dims, key=lambda dim: (dim[0] not in masked, -size_of(dim)))
+        # On a grid, the queries span as many dimensions as the keys do.
+        chosen = union(*likeliest[: len({axis.origin for axis in keys})])
+        queries = tuple(axis for axis in own if axis in chosen)
 
         order = union(without(rows, q.axes), q.axes)
         shared = tuple(axis for axis in order if axis in rows and axis not in own)

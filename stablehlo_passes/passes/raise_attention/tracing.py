@@ -147,6 +147,9 @@ class Trace:
         other, result, summed = products.label_from_operand(
             op, position, x.layout, self._pool, VALUE_DEPTH
         )
+        if not summed and not axes.without(other.axes, x.axes):  # An einsum that only multiplies.
+            self._record(result, term * self.terms.of(other))
+            return
         self.resembles_attention |= bool(summed) and not self._mixes_experts(other)
         product = (term * self.terms.of_factor(other)).sum(summed)
         if self._exit_at(result, product):
@@ -233,9 +236,12 @@ class Trace:
         )
         factor, source = self._sources.unscaled(other)
         keys = set(self.softmax.keys)
-        for side in (self.lhs, self.rhs):
+        for side, opposite in ((self.lhs, self.rhs), (self.rhs, self.lhs)):
             is_k = keys <= set(side.axes)
-            if source == self._sources.unscaled(side)[1] and is_k == (keys <= set(summed)):
+            # A bias that is another product of q has a gradient of the same form as k's.
+            keeps_its_axes = set(summed).isdisjoint(self._sources.unscaled(opposite)[1].axes)
+            is_factor = source == self._sources.unscaled(side)[1]
+            if is_factor and keeps_its_axes and is_k == (keys <= set(summed)):
                 if gradient.masks != tuple(self.chain.masks):
                     raise Declined(reasons.UNKNOWN_GRADIENT)
                 kind = Kind.D_Q if is_k else Kind.D_K

@@ -66,6 +66,10 @@ NEAR_MISSES = {
     "apply it to the queries": lambda q, k, v: attend(q, k, v, lambda s: s * q[0, 0, 0, 0]),
     "can't apply concatenate": attending(softmax=with_a_sink),
     "changed before they are summed": attending(softmax=masking_the_exponentials),
+    "by dropout or by a mask": attending(
+        softmax=lambda s: jnp.einsum("bhts,h->bhts", jax.nn.softmax(s), jnp.arange(3.0))
+    ),
+    "a part of the scores is updated": attending(logits=lambda s: s.at[:, :, 1:, 1:].add(1)),
     "custom_vjp": with_gradients(attending(logits=CLIP)),
     "the backward pass": with_gradients(attending(softmax=lambda s: CLIP(jax.nn.softmax(s)))),
 }

@@ -103,7 +103,18 @@ def test_keys_on_a_grid():
         weights = jax.nn.softmax(jnp.einsum("bxyd,buvd->bxyuv", q, k) / 4, axis=(3, 4))
         return jnp.einsum("bxyuv,buvd->bxyd", weights, v)
 
-    assert Fused(with_gradients(model), *qkv(6, 6, heads=4)).operand_shapes[1][1] == 24
+    assert (
+        Fused(with_gradients(model), *qkv(6, 6, heads=4)).operand_shapes[:2]
+        == [(BATCH, 24, 1, DEPTH)] * 2
+    )
+
+
+def test_relative_keys_with_the_gradient_of_their_table():
+    def model(q, k, v, table):
+        return attend(q, k, v, lambda s: s + jnp.einsum("bthd,tsd->bhts", q, table) / 4)
+
+    fused = Fused(with_gradients(model, (0, 1, 2, 3)), *qkv(), normal((LENGTH, LENGTH, DEPTH)))
+    assert fused.operand_shapes[0] == (BATCH, LENGTH, HEADS, DEPTH)
 
 
 @pytest.mark.parametrize("training", [False, True])
