@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 from jax._src import checkify, config, core, sharding_impls
 from jax._src.interpreters import batching, mlir, partial_eval
 from jax._src.state import types as state_types
+from jax.experimental import jet
 from jax.export import Exported
 from jax.extend.core import ClosedJaxpr, Primitive
 
@@ -43,7 +45,7 @@ def register_call_rules(primitive: Primitive) -> None:
 
 
 def register_transformation_rules(primitive: Primitive) -> None:
-    """Batching, `checkify` and the removal of dead code, for such a call."""
+    """Batching, `checkify`, `jet` and the removal of dead code, for such a call."""
 
     def batch(axis: Any, values: Any, dims: Any, *, jaxpr: Any, **params: Any) -> Any:
         batched, result_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
@@ -54,9 +56,24 @@ def register_transformation_rules(primitive: Primitive) -> None:
         *context, error, enabled = arguments[:first_value]
         return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arguments[first_value:])
 
+    def expand_series(primals: Any, series: Any, *, jaxpr: Any, **_: Any) -> Any:
+        return jet.jet(core.jaxpr_as_fun(jaxpr), primals, series, factorial_scaled=False)
+
+    jet_rules: dict[Primitive, Any] = jet.jet_rules
+    jet_rules[primitive] = expand_series
     batching.fancy_primitive_batchers[primitive] = batch
     checkify.error_checks[primitive] = check
     partial_eval.dce_rules[primitive] = _remove_dead_code
+
+
+def register_sparse_rule(primitive: Primitive) -> None:
+    """For `sparsify`, once the program has imported it, which is too slow to do for everyone."""
+    if transform := sys.modules.get("jax.experimental.sparse.transform"):
+
+        def evaluate(environment: Any, *values: Any, jaxpr: Any, **_: Any) -> Any:
+            return transform.eval_sparse(jaxpr.jaxpr, jaxpr.consts, values, environment)
+
+        transform.sparse_rules_bcoo.setdefault(primitive, evaluate)
 
 
 def _remove_dead_code(used_results: list[bool], *rest: Any) -> tuple[list[bool], Any]:

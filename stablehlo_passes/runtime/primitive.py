@@ -99,6 +99,7 @@ def _bind(closed: Any, transform: Transform, part: Part) -> list[Any]:
         results = jax_internals.eval_jaxpr(closed.jaxpr, _merge(traced, operands, closed.consts))
         return _select(results, computed)
 
+    jax_internals.register_sparse_rule(rewritten_call_p)
     operands = _select(closed.consts, traced)
     jaxpr = jax.make_jaxpr(body)(*operands)
     results = iter(rewritten_call_p.bind(*operands, jaxpr=jaxpr, transform=transform, part=part))

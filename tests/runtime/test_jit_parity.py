@@ -16,7 +16,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from jax.experimental import checkify
+from jax.experimental import checkify, jet, sparse
 from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -180,6 +180,18 @@ def test_forward_mode():
 
     assert_close(jax.jvp(optimize(function), [X], [X]), jax.jvp(function, [X], [X]))
     assert_close(jax.hessian(optimize(summed(jnp.tanh)))(X), jax.hessian(summed(jnp.tanh))(X))
+
+
+def test_taylor_series():
+    def series(wrap):
+        return jet.jet(wrap(lambda x, y: jnp.exp(x) * y), (X, X), ([X, 2 * X, -X], [X, X, X]))
+
+    assert_close(series(optimize), series(jax.jit))
+
+
+def test_sparse_arguments():
+    matrix = sparse.BCOO.fromdense(np.diag(X))
+    assert_close(sparse.sparsify(optimize(lambda m, x: 2 * (m @ x)))(matrix, X), 2 * X * X)
 
 
 def test_the_backward_pass_is_rewritten_too():
