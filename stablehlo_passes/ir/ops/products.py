@@ -10,6 +10,16 @@ from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
 from stablehlo_passes.ir.types import ELEMENT_TYPES, DType
 
 
+class _TwoOperands(Op):
+    @property
+    def lhs(self) -> Value:
+        return self.operands[0]
+
+    @property
+    def rhs(self) -> Value:
+        return self.operands[1]
+
+
 @dataclass(frozen=True)
 class DotDims:
     """The result has the batch dimensions, then the left operand's free ones, then the right's."""
@@ -30,15 +40,7 @@ class DotDims:
         return stablehlo.DotDimensionNumbers.get(*map(list, dims), context=context)
 
 
-class Dot(Op, names=in_stablehlo("dot_general")):
-    @property
-    def lhs(self) -> Value:
-        return self.operands[0]
-
-    @property
-    def rhs(self) -> Value:
-        return self.operands[1]
-
+class Dot(_TwoOperands, names=in_stablehlo("dot_general")):
     @property
     def dims(self) -> DotDims:
         raw = stablehlo.DotDimensionNumbers(self.raw.attributes["dot_dimension_numbers"])
@@ -89,15 +91,7 @@ class Window:
     reversal: tuple[bool, ...]
 
 
-class Convolution(Op, names=in_stablehlo("convolution")):
-    @property
-    def lhs(self) -> Value:
-        return self.operands[0]
-
-    @property
-    def rhs(self) -> Value:
-        return self.operands[1]
-
+class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
     @property
     def dims(self) -> ConvDims:
         raw = stablehlo.ConvDimensionNumbers(self.raw.attributes["dimension_numbers"])
