@@ -122,14 +122,6 @@ def test_a_damaged_file_is_measured_again_and_replaced(stopwatch, folder, damage
     assert json.loads(file.read_text())["version"] == 1
 
 
-def test_a_file_of_version_1_is_read(folder):
-    folder.mkdir()
-    (folder / "key.json").write_text(
-        '{"version": 1, "pipeline": "simplify", "findings": [{"kept": false, "message": "slow"}]}'
-    )
-    assert cache.load("key") == ("simplify", [(False, "slow")])
-
-
 def test_readers_see_whole_files_while_others_write():
     written = [cache.Verdict("simplify", [cache.Finding(True, str(i) * 10**5)]) for i in range(4)]
 

@@ -1,0 +1,63 @@
+"""What users stored with an earlier release still opens, and means the same."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import stablehlo_passes as shp
+from stablehlo_passes.runtime.tuning import cache
+from tests.support import normal, relative_error, run
+
+STORED = Path(__file__).with_name("stored")
+
+
+def attention(x):
+    return jax.nn.dot_product_attention(x, x, x, is_causal=True)
+
+
+def batch_norm(x):
+    return jax.nn.relu(jax.nn.standardize(x, (0, 1, 2)))
+
+
+def with_gradient(layer):
+    def step(x, cotangent):
+        y, backward = jax.vjp(layer, x)
+        return y, *backward(cotangent)
+
+    return step
+
+
+@pytest.mark.parametrize("stage", ["composites", "calls"])
+@pytest.mark.parametrize(
+    ("layer", "dtype", "tolerance"), [(attention, "bfloat16", 1e-2), (batch_norm, "float32", 1e-5)]
+)
+def test_a_module_of_version_1(layer, dtype, tolerance, stage):
+    text = (STORED / f"{layer.__name__}_{stage}_1.mlir").read_text()
+    result = shp.rewrite(text, "cudnn-attention,cudnn-batch-norm,expand-cudnn-calls")
+    assert len(result.report.rewrites("expand-cudnn-calls")) == 2
+    arguments = [normal((2, 4, 2, 8), dtype, seed) for seed in range(2)]
+    expected = with_gradient(layer)(*map(jnp.float32, arguments))
+    for actual, wanted in zip(run(result.text, arguments), expected, strict=True):
+        assert relative_error(actual, wanted) < tolerance
+
+
+def test_a_report_of_version_1():
+    report = shp.Report.from_json((STORED / "report_1.json").read_text())
+    [rewrite], [decline] = report.rewrites(), report.declines()
+    assert (rewrite.pass_name, rewrite.exact, rewrite.count, rewrite.source) == (
+        "tidy",
+        True,
+        12,
+        None,
+    )
+    assert (decline.message, decline.source) == ("too wide", ("model.py", 7, 3))
+    assert (report.pipeline, report.target, report.seconds) == ("default", "cpu", {"tidy": 0.5})
+
+
+def test_a_tuning_verdict_of_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("STABLEHLO_PASSES_CACHE", str(tmp_path))
+    shutil.copy(STORED / "verdict_1.json", tmp_path / "key.json")
+    assert cache.load("key") == ("simplify", [(False, "slow")])
