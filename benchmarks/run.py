@@ -141,6 +141,8 @@ def measure_rows(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_arguments(arguments)
+    if options.torch:  # JAX would take three quarters of the GPU's memory at its start.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     document = results_file.new(environment(options))
     if options.output:
         try:
