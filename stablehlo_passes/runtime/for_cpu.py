@@ -1,6 +1,7 @@
 """Lets a CPU run a module that is meant for a GPU."""
 
 from stablehlo_passes.ir import Module, Rewriter
+from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
 from stablehlo_passes.ir.ops import Convolution
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
 from stablehlo_passes.passes.pipeline import run_pipeline
@@ -19,6 +20,7 @@ def adapt_for_cpu(module: Module, *, fence_convolutions: bool = False) -> int:
 def _make_scans_sequential(module: Module) -> None:
     """XLA:CPU aborts the process on an associative scan, which is JAX's `cumsum` for a GPU."""
     rewriter = Rewriter(module)
+    restore_chlo_ops(rewriter)
     for op in reversed(module.body.walk()):
         if op.name == "chlo.scan" and op.attribute("is_associative"):
             rewriter.insert_before(op)

@@ -25,9 +25,12 @@ def test_check_names_the_first_rewrite_that_changes_a_result(command):
     assert command("check", "--sine-to-cosine", "--max-rewrites", 1, stdin=text).status == 0
 
 
-def test_a_cumulative_sum_that_is_lowered_for_a_gpu_runs_on_a_cpu(command):
-    text = lowered_for_cuda(jax.jit(lambda x: jnp.cumsum(jnp.ones_like(x))), np.zeros(5, "i4"))
-    assert "[1 2 3 4 5]" in command("run", "-p", "simplify", "--target", "cpu", stdin=text).out
+@pytest.mark.parametrize("pipeline", ["", "simplify"])
+def test_a_cumulative_sum_that_is_lowered_for_a_gpu_runs_on_a_cpu(command, pipeline):
+    count, x = jax.jit(lambda x: jnp.cumsum(jnp.ones_like(x))), np.zeros(5, "i4")
+    exported = jax.export.export(count, platforms=["cuda"])(x)
+    for source in (lowered_for_cuda(count, x), exported.serialize(), exported.mlir_module()):
+        assert "[1 2 3 4 5]" in command("run", "-p", pipeline, "--target", "cpu", stdin=source).out
 
 
 def test_the_budget_stops_constant_folding(command):

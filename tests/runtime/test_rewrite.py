@@ -76,6 +76,26 @@ def test_with_a_symbolic_batch_each_pass_works_or_declines(name):
     shapes = jax.export.symbolic_args_specs(arguments, ["batch, ...", "...", "..."])
     exported = export(layers, *shapes)
     rewritten = shp.rewrite(exported, name, target="cuda").exported
-    if rewritten.platforms != ("cuda",) and "custom_call @__cudnn" in rewritten.mlir_module():
-        rewritten = shp.rewrite(rewritten, "expand-cudnn-calls").exported
     assert relative_error(rewritten.call(*arguments), exported.call(*arguments)) < 2e-2
+
+
+@pytest.mark.parametrize(
+    "special",
+    [jnp.arccos, jnp.arcsinh, jnp.cosh, jax.scipy.special.erf, lambda x: jax.lax.top_k(x, 3)[0]],
+)
+def test_what_an_exported_holds_as_a_composite_is_folded_and_written_back(special):
+    exported = export(lambda x: special(x / 4) + special(jnp.arange(3.0) / 4), X)
+    assert exported.mlir_module().count("stablehlo.composite") == 2
+    rewritten = shp.rewrite(exported, "simplify,fold-constants").exported
+    assert rewritten.mlir_module().count("stablehlo.composite") == 1
+    assert relative_error(rewritten.call(X), exported.call(X)) < 1e-6
+
+
+def test_a_causal_mask_from_a_cumulative_sum_is_recognized_in_an_exported():
+    def attend(q):
+        position = jnp.cumsum(jnp.ones(16, int))
+        scores = jnp.where(position[:, None] >= position, q @ q.T, -jnp.inf)
+        return jax.nn.softmax(scores) @ q
+
+    exported = export(attend, normal((16, 8)), platforms=["cuda"])
+    assert "causal = true" in shp.rewrite(exported, "raise-attention").text

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stablehlo_passes.ir import Block, Op, Rewriter
+from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
 from stablehlo_passes.ir.ops import Function, Transpose
 from stablehlo_passes.passes.base import Pass, PassContext
 from stablehlo_passes.passes.simplify.duplicates import Duplicates
@@ -35,6 +36,7 @@ def simplify(rewriter: Rewriter, reorder: bool = False) -> Counter[str]:
     if rewriter.module.is_simplified and not reorder:
         return Counter()
     counts = Counter({"inlined a call": inline_calls(rewriter)})
+    counts["restored a CHLO op"] += restore_chlo_ops(rewriter)
     counts["removed an unused function"] += rewriter.erase_unused_functions()
     for function in rewriter.module.body.ops:
         if isinstance(function, Function):
