@@ -18,7 +18,7 @@ from tests.support import run
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("STABLEHLO_PASSES_CACHE", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
 
 

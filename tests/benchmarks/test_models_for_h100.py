@@ -8,6 +8,7 @@ import pytest
 import stablehlo_passes as shp
 from benchmarks.offline_gpu import compile_for_h100
 from benchmarks.workloads import WORKLOADS
+from tests.support import lowered_for_cuda
 
 pytestmark = pytest.mark.xla_gpu
 
@@ -42,7 +43,7 @@ def test_the_calls_are_there_and_memory_does_not_grow(name):
     if hasattr(workload.model, "layers"):
         workload = dataclasses.replace(workload, model=workload.model.clone(layers=LAYERS))
     function, arguments = workload.program()
-    original = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    original = lowered_for_cuda(jax.jit(function), *arguments)
     rewritten = shp.rewrite(original, target="cuda:sm_90").text
 
     before, after = compile_for_h100(original), compile_for_h100(rewritten)

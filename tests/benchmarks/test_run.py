@@ -1,5 +1,6 @@
 import errno
 import json
+import threading
 import time
 from pathlib import Path
 
@@ -136,17 +137,18 @@ def test_an_error_in_a_compiler_thread_fails_its_row(run_rows, file, monkeypatch
 
 
 def test_a_failed_row_does_not_compile_while_another_is_timed(run_rows, monkeypatch):
-    events = []
+    events, started = [], threading.Event()
     lower, measure = rows.Row.__init__, rows.Row.measure
 
     def compile_slowly():
-        events.append("started")
+        started.set()
         time.sleep(1)
         events.append("compiled")
 
     def lowering(row, name, workload, pipelines, compiler):
         if name == "a":
             compiler.submit(compile_slowly)
+            started.wait()
             raise ValueError("made up")
         lower(row, name, workload, pipelines, compiler)
 
@@ -157,7 +159,7 @@ def test_a_failed_row_does_not_compile_while_another_is_timed(run_rows, monkeypa
     monkeypatch.setattr(rows.Row, "__init__", lowering)
     monkeypatch.setattr(rows.Row, "measure", measuring)
     assert run_rows("a", "b", "--jobs", "8") == 1
-    assert events == ["started", "compiled", "timed"]
+    assert events == ["compiled", "timed"]
 
 
 def test_a_failure_to_save_still_shows_every_row(run_rows, monkeypatch, capsys):
