@@ -18,10 +18,8 @@ from stablehlo_passes.ir.types import F16, F32
 from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBuilder
 from stablehlo_passes.passes.raise_attention.logits import HIDING, Bias, Mask, Round, Scale, Step
 from stablehlo_passes.passes.raise_attention.masking import Masking
+from stablehlo_passes.passes.raise_attention.rescaling import rescaled
 from stablehlo_passes.passes.raise_attention.roles import Roles
-
-_F16_COTANGENT_PEAK = 4.0
-"""Leaves room above for a bias's gradient, which is a sum, and below for small probabilities."""
 
 
 @dataclass(frozen=True)
@@ -77,27 +75,20 @@ class Kernel:
     ) -> Sequence[Labelled]:
         """Gives the gradients of q, k and v, and that of the bias if asked."""
         b, dtype = self._b, out.value.dtype
+        if self._blank:
+            d_out = b.select(self._blank, 0, d_out)
+        gradients_of = functools.partial(self._backward, out, lse, with_d_bias=with_d_bias)
         if dtype != F16 or (d_out.value.dtype == F16 and not with_d_bias):
-            return self._backward(out, lse, b.convert(d_out, dtype), with_d_bias)
-        # The kernel's cotangent and d_bias are f16, and the original's may have f32's range. All
-        # gradients are linear in the cotangent, so that is brought to a size that suits f16.
-        d_out = b.convert(d_out, F32)
-        peak = b.reduce("maximum", b.elementwise("abs", d_out), d_out.axes)
-        unit = b.elementwise("divide", peak, _F16_COTANGENT_PEAK)
-        is_usable = b.elementwise("and", b.compare("GT", unit, 0), b.compare("LT", unit, math.inf))
-        unit = b.select(is_usable, unit, 1)
-        scaled = b.convert(b.elementwise("divide", d_out, unit), F16)
-        return [
-            b.convert(b.elementwise("multiply", b.convert(g, F32), unit), g.value.dtype)
-            for g in self._backward(out, lse, scaled, with_d_bias)
-        ]
+            return gradients_of(b.convert(d_out, dtype))
+        # The kernel's cotangent and d_bias are f16, and the original's may have f32's range.
+        layouts = [self._roles.q, self._roles.k, *[self._plan.bias_layout] * with_d_bias]
+        separate = set(self._roles.batch + self._roles.heads).intersection(*map(flatten, layouts))
+        return rescaled(b, gradients_of, d_out, without(d_out.axes, separate))
 
     def _backward(
         self, out: Labelled, lse: Labelled, d_out: Labelled, with_d_bias: bool
     ) -> Sequence[Labelled]:
         b, roles = self._b, self._roles
-        if self._blank:
-            d_out = b.select(self._blank, 0, d_out)
         layouts = (roles.out, roles.lse, roles.out)
         residuals = Residuals(*map(b.arrange, (out, lse, d_out), layouts))
         d_q, d_k, d_v, *d_bias = self._gradients(

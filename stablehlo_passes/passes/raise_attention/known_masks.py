@@ -20,7 +20,7 @@ _CLEARLY_VISIBLE = -1000.0
 def known_masks(steps: Sequence[Step], roles: Roles, constants: ConstantValues) -> "KnownMasks":
     by_distance = _ByDistance(steps, roles, Diagonals(roles, constants))
     if any(constants.is_from_constants(step.tensor.value) for step in by_distance.unknown):
-        return _ByPair(steps, roles, constants)
+        return min(by_distance, _ByPair(steps, roles, constants), key=lambda k: len(k.unknown))
     return by_distance
 
 
@@ -30,17 +30,23 @@ class KnownMasks(ABC):
         self.unknown: list[Mask | Bias] = []
         self._kept: Array = np.ones(blank_shape, bool)
         self._bias: Array = np.zeros(blank_shape, F32)
+        self._logits = self._bias
+        """Those of zero scores."""
         for index, step in enumerate(steps):
             if isinstance(step, Mask | Bias):
                 array = self._array(step.tensor)
                 if array is None:
                     self.unknown.append(step)
                 elif isinstance(step, Mask):
-                    self._kept = self._kept & (array if step.keeps else ~array)
+                    kept = array if step.keeps else ~array
+                    fill = np.float32(after_step(step.fill, steps, index))
+                    self._kept = self._kept & kept
+                    self._logits = np.where(kept, self._logits, fill)
                 else:
                     factor = np.float32(after_step(step.sign, steps, index))
                     with np.errstate(over="ignore", invalid="ignore"):
-                        self._bias = self._bias + array.astype(F32) * factor
+                        added = array.astype(F32) * factor
+                        self._bias, self._logits = self._bias + added, self._logits + added
         self._visible = self._kept & ~(self._bias <= HIDING)
 
     @abstractmethod
@@ -60,6 +66,9 @@ class KnownMasks(ABC):
 
     def every_row_sees_a_key(self) -> bool:
         return bool(self._count_by_row(self._kept & (self._bias > _CLEARLY_VISIBLE)).all())
+
+    def bias_lifts_a_fill(self) -> bool:
+        return bool((~self._kept & (self._logits > _CLEARLY_VISIBLE)).any())
 
     def no_row_sees_two_keys(self) -> bool:
         return bool((self._count_by_row(self._visible) <= 1).all())

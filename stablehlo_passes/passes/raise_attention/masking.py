@@ -46,6 +46,8 @@ def plan_masking(
         if not fill <= HIDING:
             raise Declined(f"the mask's fill, {fill:g}, does not hide a key: use -1e4 or less")
     known = known_masks(steps, roles, constants)
+    if known.bias_lifts_a_fill():
+        raise Declined("a bias outweighs the mask's fill: add the bias first, or fill with -inf")
     if assume_visible_key or (known.is_whole and known.every_row_sees_a_key()):
         causal, window, is_exact = known.band()
         has_lone_keys = known.is_whole and known.no_row_sees_two_keys()

@@ -214,3 +214,11 @@ def test_other_softmaxes_get_no_remark(model):
     arguments = normal((32, 16)), normal((16, 8)), np.arange(32) % 8
     report = shp.rewrite(lower(jax.value_and_grad(model, (0, 1)), *arguments), PIPELINE).report
     assert not report.entries
+
+
+def test_a_bias_that_outweighs_the_fill():
+    def model(q, k, v):
+        ahead = jnp.arange(LENGTH) - jnp.arange(LENGTH)[:, None]
+        return attend(q, k, v, lambda s: jnp.where(ahead <= 0, s, -1e4) + 1000.0 * ahead)
+
+    assert "outweighs the mask's fill" in reason_declined(model, *qkv())

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import stablehlo_passes as shp
 from tests.passes.attention.support import (
     BATCH,
     HEADS,
@@ -17,7 +18,7 @@ from tests.passes.attention.support import (
     reason_declined,
     with_gradients,
 )
-from tests.support import normal
+from tests.support import normal, relative_error
 
 SQUARE = (LENGTH, LENGTH)
 ASSUMING = "raise-attention{assume-visible-key},cudnn-attention"
@@ -77,6 +78,57 @@ def test_gradients_in_f32_keep_their_range_beside_f16(loss_scale):
         return (out * normal(out.shape, "float32", 9)).sum() * loss_scale * 64
 
     assert Fused(jax.grad(loss), normal(SQUARE, "float32"), *qkv(dtype="float16")).calls
+
+
+def assert_close_in_f16(model, cotangent, q, k, v):
+    """Each sequence is judged by itself."""
+
+    def gradients(cotangent, *inputs):
+        return jax.vjp(lambda *x: model(*(y.astype(jnp.float32) for y in x)), *inputs)[1](cotangent)
+
+    fast = shp.optimize(gradients, target="cuda", require="cudnn-attention")
+    arguments = cotangent, q, k, v
+    for new, old in zip(fast(*arguments), jax.jit(gradients)(*arguments), strict=True):
+        assert np.isfinite(old).all() and np.isfinite(new).all()
+        assert max(map(relative_error, new, old)) < 1e-2
+
+
+def test_a_long_sum_of_small_cotangents_does_not_overflow_f16():
+    q, k, v = (normal((1, n, 1, 16), "float16", seed) for seed, n in enumerate([32768, 16, 16]))
+    q[..., 0], k[:, 0, :, 0] = 4, 5  # Most of the weight goes to the first key.
+    assert_close_in_f16(attend, np.full(q.shape, 2e-3, np.float32), q, k, v)
+
+
+def test_each_sequence_has_its_own_range_beside_f16():
+    q, k, v = qkv(dtype="float16")
+    cotangent = normal(q.shape, "float32", 9) * 1e3
+    cotangent[0] *= 1e-6
+    assert_close_in_f16(attend, cotangent, q, k, v)
+
+
+def test_the_cotangent_of_a_zeroed_row_does_not_set_the_range_beside_f16():
+    q, k, v = qkv(dtype="float16")
+    is_token = (np.arange(LENGTH) < LENGTH - 5)[:, None]
+
+    def model(q, k, v):
+        weights = jax.nn.softmax(
+            jnp.einsum("bthd,bshd->bhts", q, k) / 4, where=is_token & is_token.T
+        )
+        return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+    cotangent = np.where(is_token[:, None], normal(q.shape, "float32", 9), np.float32(1e8))
+    assert_close_in_f16(model, cotangent, q, k, v)
+
+
+def test_a_long_causal_mask_is_known_beside_a_bias_that_is_too_large_to_evaluate():
+    def model(q, k, v):
+        at = jnp.arange(q.shape[1])
+        bias = jnp.array([0.5, 0.25])[:, None, None] * (at - at[:, None])
+        return attend(q, k, v, lambda s: jnp.where(at <= at[:, None], s + bias, -1e9))
+
+    x = jax.ShapeDtypeStruct((1, 16384, 2, 16), jnp.bfloat16)
+    fast = shp.optimize(model, pipeline="default{assume-visible-key}", target="cuda")
+    assert "causal" in fast.report(x, x, x).rewrites("raise-attention")[0].message
 
 
 def test_a_mask_that_hides_nothing_is_dropped():
