@@ -14,10 +14,13 @@ from stablehlo_passes.runtime.execution import Program, execute
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 
 
+def fuses_attention(report: Report) -> bool:
+    return bool(report.rewrites(RaiseAttention.name))
+
+
 def allowed_epsilons(original: Function, platform: str, report: Report) -> list[float]:
     """How coarsely each result may be rounded, after the report's rewrites."""
-    fuses_attention = bool(report.rewrites(RaiseAttention.name))
-    return precision.result_epsilons(original, platform != "cpu", fuses_attention)
+    return precision.result_epsilons(original, platform != "cpu", fuses_attention(report))
 
 
 class Baseline:
@@ -39,7 +42,8 @@ class Baseline:
 
     def compare(self, rewritten: Program, report: Report) -> Comparison:
         epsilons = allowed_epsilons(main_of(self._original), self._platform, report)
-        return compare(rewritten.results(), self._results, epsilons, self._run_widened)
+        fused = fuses_attention(report)
+        return compare(rewritten.results(), self._results, epsilons, self._run_widened, fused=fused)
 
     def _execute_widened(self, wide: DType) -> list[Array]:
         widened = reading.read(self._original)

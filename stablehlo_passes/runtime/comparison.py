@@ -23,6 +23,8 @@ from stablehlo_passes.ir.types import DType
 _RMS_NOISE_FACTOR = 3
 _PEAK_NOISE_FACTOR = 6
 _PEAK_EPSILONS = 4
+_FUSED_PEAK_EPSILONS = 64
+"""A fused kernel rounds terms that then cancel, and an original in f32 shows no such noise."""
 _FEW_VALUES = 4
 """The original's error in so few values may be small by chance, so its factors are doubled."""
 _NO_CORRECT_DIGIT = 0.2
@@ -38,10 +40,10 @@ class _Errors(NamedTuple):
     rms: float
     peak: float
 
-    def within(self, epsilon: float, noise: "_Errors") -> bool:
+    def within(self, epsilon: float, noise: "_Errors", peak_epsilons: int = _PEAK_EPSILONS) -> bool:
         return (
             self.rms <= epsilon + _RMS_NOISE_FACTOR * noise.rms
-            and self.peak <= _PEAK_EPSILONS * epsilon + _PEAK_NOISE_FACTOR * noise.peak
+            and self.peak <= peak_epsilons * epsilon + _PEAK_NOISE_FACTOR * noise.peak
         )
 
     def __str__(self) -> str:
@@ -84,8 +86,12 @@ def compare(
     epsilons: Sequence[float],
     run_widened: Callable[[DType], Sequence[Any]],
     names: Sequence[str] | None = None,
+    fused: bool = False,
 ) -> Comparison:
-    """`epsilons` are those of `precision.result_epsilons`. `run_widened` is called if needed."""
+    """`epsilons` are those of `precision.result_epsilons`. `run_widened` is called if needed.
+
+    `fused` says whether attention was.
+    """
     names = names or [f"result {index}" for index in range(len(original))]
     references: dict[DType, Sequence[Any]] = {}
 
@@ -103,7 +109,10 @@ def compare(
 
     rows = enumerate(zip(names, rewritten, original, epsilons, strict=True))
     return Comparison(
-        [_compare_directly(*row) or _compare_with_reference(*row, reference(i)) for i, row in rows]
+        [
+            _compare_directly(*row) or _compare_with_reference(*row, reference(index), fused)
+            for index, row in rows
+        ]
     )
 
 
@@ -124,14 +133,18 @@ def _compare_directly(name: str, new: Any, old: Any, epsilon: float) -> Verdict 
     return None
 
 
-def _compare_with_reference(name: str, new: Any, old: Any, epsilon: float, wide: Any) -> Verdict:
+def _compare_with_reference(
+    name: str, new: Any, old: Any, epsilon: float, wide: Any, fused: bool
+) -> Verdict:
     errors, noise = _errors(new, wide, old), _errors(old, wide, old)
     detail = f"relative error {errors} against a more precise run, where the original has {noise}"
     doubt = 1 + _FEW_VALUES / old.size
     if noise.rms > _NO_CORRECT_DIGIT:
         doubt *= _PURE_NOISE_SLACK
     allowed = _Errors(doubt * noise.rms, doubt * noise.peak)
-    agrees = errors.within(_tolerance(epsilon, old.dtype), allowed)
+    is_half = epsilon > precision.epsilon(types.F32)
+    peak_epsilons = _FUSED_PEAK_EPSILONS if fused and is_half else _PEAK_EPSILONS
+    agrees = errors.within(_tolerance(epsilon, old.dtype), allowed, peak_epsilons)
     return Verdict(name, agrees, detail, max(errors.rms, noise.rms))
 
 

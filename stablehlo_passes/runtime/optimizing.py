@@ -16,7 +16,7 @@ from stablehlo_passes.ir.types import DType
 from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.report import Report
 from stablehlo_passes.runtime import jax_internals, primitive
-from stablehlo_passes.runtime.checking import allowed_epsilons
+from stablehlo_passes.runtime.checking import allowed_epsilons, fuses_attention
 from stablehlo_passes.runtime.comparison import Comparison, compare
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.target import Target
@@ -98,6 +98,7 @@ class Optimized:
             tensors[: len(original)],
             run_widened,
             names=list(original),
+            fused=fuses_attention(report),
         )
         if not comparison.agrees:
             raise MismatchError(f"{comparison}\n{report}")
@@ -152,7 +153,10 @@ class Optimized:
 
 def _rebuilt(argument: Any) -> Any:
     """An NNX object may be changed only in the trace that made it. A static one stays itself."""
-    leaves, tree = jax.tree.flatten(argument)
+    try:
+        leaves, tree = jax.tree.flatten(argument)
+    except Exception:  # Then it is static, since `jax.jit` has flattened all the others.
+        return argument
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     return tree.unflatten(leaves) if is_traced else argument
 

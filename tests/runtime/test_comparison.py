@@ -151,6 +151,17 @@ def test_fused_attention_excuses_half_precision_only_in_what_it_computes(fake_pa
         shp.optimize(function, pipeline="default,sine-to-cosine", target="cuda").check(*arguments)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_fused_gradient_of_attention_in_f32_agrees(dtype):
+    def loss(*inputs):
+        q, k, v = (x.astype(jnp.float32) for x in inputs)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(256), q @ k.mT / 4, -1e9))
+        return (weights @ v * normal(v.shape, "float32", 9)).sum()
+
+    fast = shp.optimize(jax.grad(loss, (0, 1, 2)), target="cuda", require="cudnn-attention")
+    assert fast.check(*(normal((4, 256, 16), dtype, seed) for seed in range(3))).agrees
+
+
 def test_half_precision_arguments_excuse_no_rounding_of_an_f32_result():
     def product(x):
         return x.T.astype(jnp.float32) @ x.astype(jnp.float32)

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 from jax.experimental import checkify, jet, sparse
 from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding
@@ -276,6 +277,12 @@ def test_an_nnx_training_step_that_changes_its_arguments(is_split):
 def test_a_static_pytree_keeps_its_identity():
     settings = (object(), "name")
     assert optimize(lambda given: given is settings, static_argnums=0)(settings)
+
+
+def test_a_static_argument_need_not_flatten():
+    first, second = object(), object()
+    weights = FrozenDict({first: 1.0, second: 0.5})
+    assert optimize(lambda x, w: x * w[second], static_argnums=1)(2.0, weights) == 1
 
 
 def test_threads():
