@@ -1,5 +1,6 @@
 // RUN: stablehlo-passes opt %s --cudnn-attention --target cuda:sm_80 --split-input-file --verify-diagnostics | FileCheck %s
 
+// CHECK-LABEL: func.func @main
 // CHECK: @__cudnn$fmhaSoftmax(%arg0, %arg1, %arg2) {{.*}}CAUSAL{{.*}}sliding_window_length\22: 5
 // CHECK-SAME: -> (tensor<2x4x16x32xbf16>, tensor<0xui8>)
 // CHECK-NEXT: stablehlo.transpose {{.*}} dims = [0, 2, 1, 3]
@@ -17,6 +18,7 @@ func.func private @unused(!q, !k, !k) -> !q
 // -----
 
 // The head size is padded, and beside a bias the lengths are too.
+// CHECK-LABEL: func.func @main
 // CHECK: @__cudnn$fmhaScaleBiasSoftmax
 // CHECK-SAME: (tensor<1x8x2x24xf16>, tensor<1x14x2x24xf16>, tensor<1x14x2x24xf16>, tensor<1x2x8x14xf16>)
 // CHECK: stablehlo.slice {{.*}} [0:1, 0:7, 0:2, 0:20]
@@ -32,6 +34,7 @@ func.func private @unused(!q, !k, !k, tensor<1x2x7x13xf32>) -> !q
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: custom_call
 !q = tensor<1x8x2x256xbf16>
 !k = tensor<1x8x2x256xbf16>
@@ -46,6 +49,8 @@ func.func private @unused(!q, !k, !k) -> !q
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: custom_call
 !q = tensor<1x8x2x16xf32>
 !k = tensor<1x8x2x16xf32>
 func.func @main(%q: !q, %k: !k, %v: !k) -> !q {
@@ -59,6 +64,8 @@ func.func private @unused(!q, !k, !k) -> !q
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: custom_call
 !q = tensor<1x8x2x16xf16>
 !k = tensor<1x8x2x16xf16>
 func.func @main(%q: !q, %k: !k, %v: !k) -> !q {

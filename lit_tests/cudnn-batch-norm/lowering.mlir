@@ -2,6 +2,7 @@
 // RUN: stablehlo-passes check %s -p cudnn-batch-norm,expand-cudnn-calls --split-input-file
 
 // An epsilon of 1e-5 stays as it is, and the variance is only rescaled.
+// CHECK-LABEL: func.func @main
 // CHECK: %[[CALL:.*]]:4 = stablehlo.custom_call @stablehlo_passes.cudnn_batch_norm_training{{.*}}activation = "none", epsilon = 9.99999974E-6
 // CHECK: stablehlo.multiply %[[CALL]]#3
 func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<6x8xf32>, tensor<8xf32>) {
@@ -13,6 +14,7 @@ func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 // -----
 
 // The channels go last, and are padded to a multiple of eight.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.transpose {{.*}} -> tensor<2x5x3xbf16>
 // CHECK: cudnn_batch_norm_training{{.*}} : (tensor<2x5x8xbf16>, tensor<8xf32>, tensor<8xf32>)
 func.func @main(%x: tensor<2x3x5xbf16>, %g: tensor<3xbf16>, %b: tensor<3xbf16>) -> (tensor<2x3x5xbf16>) {
@@ -24,6 +26,7 @@ func.func @main(%x: tensor<2x3x5xbf16>, %g: tensor<3xbf16>, %b: tensor<3xbf16>) 
 // -----
 
 // The add and the ReLU are fused, although the mean is used before the residual exists.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.sine
 // CHECK-NEXT: cudnn_batch_norm_training{{.*}}activation = "add_relu"
 // CHECK-NOT: stablehlo.maximum
@@ -42,6 +45,7 @@ func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 // -----
 
 // A residual that is made from the statistics can be no operand of the call.
+// CHECK-LABEL: func.func @main
 // CHECK: cudnn_batch_norm_training{{.*}}activation = "none"
 // CHECK: stablehlo.maximum
 func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<6x8xf32>) {
@@ -57,6 +61,7 @@ func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 // -----
 
 // The ReLU stays apart if its input is needed too.
+// CHECK-LABEL: func.func @main
 // CHECK: cudnn_batch_norm_training{{.*}}activation = "none"
 // CHECK: stablehlo.maximum
 func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<6x8xf32>, tensor<6x8xf32>) {
@@ -70,6 +75,7 @@ func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 // -----
 
 // A sign test that no gradient absorbs reads the result of the ReLU instead.
+// CHECK-LABEL: func.func @main
 // CHECK: %[[CALL:.*]]:5 = {{.*}}activation = "relu"
 // CHECK: stablehlo.compare {{ *}}GT, %[[CALL]]#0
 func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<6x8xf32>, tensor<6x8xi1>) {

@@ -1,5 +1,6 @@
 // RUN: stablehlo-passes opt %s --cudnn-batch-norm --split-input-file --verify-diagnostics | FileCheck %s
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_training
 func.func @main(%x: tensor<0x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<0x8xf32>) {
   // expected-remark @below {{the tensor is empty}}
@@ -10,6 +11,7 @@ func.func @main(%x: tensor<0x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_training
 func.func @main(%x: tensor<1x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<1x8xf32>) {
   // expected-remark @below {{cuDNN gives no variance for one value in each channel}}
@@ -20,6 +22,7 @@ func.func @main(%x: tensor<1x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_training
 func.func @main(%x: tensor<6x8xf64>, %g: tensor<8xf64>, %b: tensor<8xf64>) -> (tensor<6x8xf64>) {
   // expected-remark @below {{cuDNN has no batch norm in f64}}
@@ -30,6 +33,7 @@ func.func @main(%x: tensor<6x8xf64>, %g: tensor<8xf64>, %b: tensor<8xf64>) -> (t
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_training
 func.func @main(%x: tensor<268435456x8xf16>, %g: tensor<8xf16>, %b: tensor<8xf16>) -> (tensor<268435456x8xf16>) {
   // expected-remark @below {{takes fewer than 2^31 elements}}
@@ -40,6 +44,7 @@ func.func @main(%x: tensor<268435456x8xf16>, %g: tensor<8xf16>, %b: tensor<8xf16
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_training
 func.func @main(%x: tensor<?x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (tensor<?x8xf32>) {
   // expected-remark @below {{is not a plain tensor of a static shape}}

@@ -1,5 +1,6 @@
 // RUN: stablehlo-passes opt %s --expand-cudnn-calls --split-input-file --verify-diagnostics | FileCheck %s
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: custom_call
 // CHECK: stablehlo.constant dense<5.000000e-01>
 // CHECK: stablehlo.compare {{ *}}GE
@@ -16,6 +17,8 @@ func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> 
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.custom_call
 !tokens = tensor<1x8x2x16xbf16>
 func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> {
   // expected-remark @below {{dropout}}
@@ -27,6 +30,8 @@ func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> 
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.custom_call
 !tokens = tensor<1x8x2x16xbf16>
 func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> {
   // expected-remark @below {{backend_config can't be read}}
@@ -38,6 +43,8 @@ func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> 
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.custom_call
 !tokens = tensor<1x8x2x16xbf16>
 func.func @main(%q: !tokens, %k: !tokens, %v: !tokens) -> tensor<1x2x8x16xbf16> {
   // expected-remark @below {{has no expansion}}

@@ -2,6 +2,7 @@
 // RUN: stablehlo-passes check %s --fold-into-weights --split-input-file
 
 // The f32 weights are scaled before their convert, and the bias is added in bf16.
+// CHECK-LABEL: func.func @main
 // CHECK: %[[SCALED:.*]] = stablehlo.multiply %arg1, %{{.*}} : tensor<1x1x3x4xf32>
 // CHECK: %[[KERNEL:.*]] = stablehlo.convert %[[SCALED]]
 // CHECK: %[[CONV:.*]] = stablehlo.convolution(%arg0, %[[KERNEL]])
@@ -23,6 +24,7 @@ func.func @main(%x: tensor<2x4x4x3xbf16>, %w: tensor<1x1x3x4xf32>, %s: tensor<4x
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution
 // CHECK-NOT: batch_norm_inference
 // CHECK: return
@@ -39,6 +41,7 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 // -----
 
 // In f16, known weights that fit are folded.
+// CHECK-LABEL: func.func @main
 // CHECK: %[[HALF:.*]] = stablehlo.convolution
 // CHECK-NEXT: return %[[HALF]]
 func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf16>, %b: tensor<4xf16>) -> tensor<2x4x4x4xf16> {

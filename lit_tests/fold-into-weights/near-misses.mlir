@@ -1,6 +1,7 @@
 // RUN: stablehlo-passes opt %s --fold-into-weights --split-input-file --verify-diagnostics | FileCheck %s
 // RUN: stablehlo-passes check %s --fold-into-weights --split-input-file
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution(%arg0, %arg1)
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   // expected-remark @below {{the unscaled result has another user}}
@@ -15,6 +16,7 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution(%arg0, %arg1)
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   // expected-remark @below {{a ReLU stands between the product and its per-channel scale}}
@@ -31,6 +33,7 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 // -----
 
 // A scale along the width, or a division by the product, is no near miss.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution(%arg0, %arg1)
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   %c = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
@@ -43,6 +46,7 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution(%arg0, %arg1)
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   %c = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
@@ -56,6 +60,7 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 // -----
 
 // The rounding to bf16 must stay.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution(%arg0, %arg1)
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   // expected-remark @below {{the scale is in another region or precision}}
@@ -71,6 +76,9 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf32>, %b: tensor<4xf32>) -> tensor<2x4x4x4xf32> {
   %g = stablehlo.constant dense<[1.0, 0.0, 2.0, 3.0]> : tensor<4xf32>
   // expected-remark @below {{the scale or the shift is not finite}}
@@ -84,6 +92,9 @@ func.func @main(%x: tensor<2x4x4x3xf32>, %w: tensor<1x1x3x4xf32>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf16>, %b: tensor<4xf16>) -> tensor<2x4x4x4xf16> {
   // expected-remark @below {{the folded values are not known and may overflow f16}}
   %c = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {}
@@ -96,6 +107,9 @@ func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf16>, %b: tensor<4xf16>) -> tensor<2x4x4x4xf16> {
   %k = stablehlo.constant dense<300.0> : tensor<1x1x3x4xf16>
   %g = stablehlo.constant dense<[1.0, 300.0, 1.0, 1.0]> : tensor<4xf16>
@@ -110,6 +124,9 @@ func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf16>, %b: tensor<4xf16>) -> tensor<2x4x4x4xf16> {
   %k = stablehlo.constant dense<1.0e-3> : tensor<1x1x3x4xf16>
   %g = stablehlo.constant dense<[1.0, 1.0e-4, 1.0, 1.0]> : tensor<4xf16>
@@ -124,6 +141,9 @@ func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf16>, %b: tensor<4xf16>) -> tensor<2x4x4x4xf32> {
   %k = stablehlo.constant dense<1.0> : tensor<1x1x3x4xf16>
   %g = stablehlo.constant dense<[1.0, 6.0e4, 1.0, 1.0]> : tensor<4xf32>
@@ -139,6 +159,9 @@ func.func @main(%x: tensor<2x4x4x3xf16>, %w: tensor<1x1x3x4xf16>, %s: tensor<4xf
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.{{multiply|divide}}
+// CHECK: stablehlo.{{convolution|dot_general}}
 func.func @main(%x: tensor<2x8xbf16>, %w: tensor<8x4xbf16>, %s: tensor<4xf32>) -> tensor<2x4xf32> {
   // expected-remark @below {{the product does not work in bf16, the type of the scaled weights}}
   %c = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<2x8xbf16>, tensor<8x4xbf16>) -> tensor<2x4xf32>
@@ -150,6 +173,7 @@ func.func @main(%x: tensor<2x8xbf16>, %w: tensor<8x4xbf16>, %s: tensor<4xf32>) -
 // -----
 
 // The features of this batch norm are the rows.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_inference
 func.func @main(%x: tensor<4x4x3xf32>, %w: tensor<1x3x4xf32>, %s: tensor<4xf32>) -> tensor<4x4x4xf32> {
   %c = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}

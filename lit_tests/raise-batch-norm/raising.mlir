@@ -2,6 +2,7 @@
 // RUN: stablehlo-passes check %s -p raise-batch-norm --split-input-file
 
 // Inference in f32 is StableHLO's own op. The features are in the middle, and nothing scales them.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.batch_norm_inference{{.*}}epsilon = 1.000000e-03 : f32, feature_index = 1
 // CHECK-NEXT: return
 func.func @main(%x: tensor<4x4x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) -> tensor<4x4x4xf32> {
@@ -19,6 +20,7 @@ func.func @main(%x: tensor<4x4x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) 
 // -----
 
 // The mean runs along another axis than the variance.
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: batch_norm
 // CHECK: stablehlo.sqrt
 func.func @main(%x: tensor<4x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) -> tensor<4x4xf32> {
@@ -33,6 +35,7 @@ func.func @main(%x: tensor<4x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) ->
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: batch_norm
 // CHECK: stablehlo.sqrt
 func.func @main(%x: tensor<6x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) -> (tensor<6x4xf32>, tensor<6x4xf32>) {
@@ -48,6 +51,7 @@ func.func @main(%x: tensor<6x4xf32>, %mean: tensor<4xf32>, %v: tensor<4xf32>) ->
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: batch_norm
 // CHECK: stablehlo.rsqrt
 func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<4xf32>) {
@@ -70,6 +74,7 @@ func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<4xf32>) {
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: batch_norm
 // CHECK: stablehlo.rsqrt
 func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<4xf32>) {
@@ -91,6 +96,7 @@ func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<4xf32>) {
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: batch_norm
 // CHECK: stablehlo.rsqrt
 func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<6x4xf32>) {
@@ -113,6 +119,7 @@ func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<6x4xf32>) {
 // -----
 
 // Training is a composite, which also gives the variance to its other users.
+// CHECK-LABEL: func.func @main
 // CHECK: %[[NORM:.*]]:3 = stablehlo.composite "stablehlo_passes.batch_norm_training"
 // CHECK-NEXT: return %[[NORM]]#0, %[[NORM]]#2
 func.func @main(%x: tensor<6x4xf32>) -> (tensor<6x4xf32>, tensor<4xf32>) {

@@ -1,6 +1,7 @@
 // RUN: stablehlo-passes opt %s --scatter-to-select --split-input-file --verify-diagnostics | FileCheck %s
 // RUN: stablehlo-passes check %s --scatter-to-select --split-input-file
 
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: stablehlo.scatter
 // CHECK: stablehlo.iota dim = 1
 // CHECK: stablehlo.select
@@ -19,6 +20,7 @@ func.func @main(%labels: tensor<4x1xi32>, %weights: tensor<4xf32>) -> tensor<4x6
 
 // -----
 
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.scatter
 func.func @main(%labels: tensor<4x1xi32>, %weights: tensor<4xf32>) -> tensor<4x6xf32> {
   %zeros = stablehlo.constant dense<0.0> : tensor<4x6xf32>

@@ -2,6 +2,7 @@
 // RUN: stablehlo-passes check %s --space-to-depth --split-input-file
 
 // An RGB stem. In half precision the 12 channels of a block are padded to 16.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution{{.*}}stride = [1, 1]{{.*}}(tensor<2x9x9x16xbf16>, tensor<4x4x16x8xbf16>)
 func.func @main(%x: tensor<2x12x12x3xbf16>, %w: tensor<7x7x3x8xbf16>) -> tensor<2x6x6x8xbf16> {
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2], pad = [[3, 3], [3, 3]]}
@@ -13,6 +14,7 @@ func.func @main(%x: tensor<2x12x12x3xbf16>, %w: tensor<7x7x3x8xbf16>) -> tensor<
 // -----
 
 // Its filter gradient.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution{{.*}}rhs_dilate = [1, 1]{{.*}}(tensor<2x9x9x16xbf16>, tensor<2x6x6x8xbf16>) -> tensor<4x4x16x8xbf16>
 // CHECK: stablehlo.slice {{.*}} [0:7, 0:7, 0:3, 0:8]
 func.func @main(%x: tensor<2x12x12x3xbf16>, %w: tensor<2x6x6x8xbf16>) -> tensor<7x7x3x8xbf16> {
@@ -25,6 +27,7 @@ func.func @main(%x: tensor<2x12x12x3xbf16>, %w: tensor<2x6x6x8xbf16>) -> tensor<
 // -----
 
 // A patch embedding, channels first. The last row is in no patch.
+// CHECK-LABEL: func.func @main
 // CHECK: stablehlo.convolution{{.*}}(tensor<1x48x2x2xf32>, tensor<5x48x1x1xf32>)
 func.func @main(%x: tensor<1x3x9x8xf32>, %w: tensor<5x3x4x4xf32>) -> tensor<1x5x2x2xf32> {
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1], window = {stride = [4, 4]}
@@ -36,6 +39,7 @@ func.func @main(%x: tensor<1x3x9x8xf32>, %w: tensor<5x3x4x4xf32>) -> tensor<1x5x
 // -----
 
 // Many channels are no near miss.
+// CHECK-LABEL: func.func @main
 // CHECK-NOT: stablehlo.transpose
 func.func @main(%x: tensor<1x8x8x16xf32>, %w: tensor<2x2x16x4xf32>) -> tensor<1x4x4x4xf32> {
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
@@ -46,6 +50,8 @@ func.func @main(%x: tensor<1x8x8x16xf32>, %w: tensor<2x2x16x4xf32>) -> tensor<1x
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.transpose
 func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x1x3xf32>) -> tensor<1x4x4x3xf32> {
   // expected-remark @below {{the convolution is grouped}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
@@ -56,6 +62,8 @@ func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x1x3xf32>) -> tensor<1x4x
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.transpose
 func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x3x4xf32>) -> tensor<1x3x3x4xf32> {
   // expected-remark @below {{the convolution is dilated as well as strided}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2], rhs_dilate = [2, 2]}
@@ -66,6 +74,8 @@ func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x3x4xf32>) -> tensor<1x3x
 
 // -----
 
+// CHECK-LABEL: func.func @main
+// CHECK-NOT: stablehlo.transpose
 func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x3x4xf32>) -> tensor<1x4x4x4xf32> {
   // expected-remark @below {{the convolution's window is reversed}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2], reverse = [true, false]}
