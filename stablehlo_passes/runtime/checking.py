@@ -42,8 +42,13 @@ class Baseline:
 
     def compare(self, rewritten: Program, report: Report) -> Comparison:
         epsilons = allowed_epsilons(main_of(self._original), self._platform, report)
-        fused = fuses_attention(report)
-        return compare(rewritten.results(), self._results, epsilons, self._run_widened, fused=fused)
+        return compare(
+            rewritten.results(),
+            self._results,
+            epsilons,
+            self._run_widened,
+            fused_attention=fuses_attention(report),
+        )
 
     def _execute_widened(self, wide: DType) -> list[Array]:
         widened = reading.read(self._original)

@@ -86,12 +86,9 @@ def compare(
     epsilons: Sequence[float],
     run_widened: Callable[[DType], Sequence[Any]],
     names: Sequence[str] | None = None,
-    fused: bool = False,
+    fused_attention: bool = False,
 ) -> Comparison:
-    """`epsilons` are those of `precision.result_epsilons`. `run_widened` is called if needed.
-
-    `fused` says whether attention was.
-    """
+    """`epsilons` are those of `precision.result_epsilons`. `run_widened` is called if needed."""
     names = names or [f"result {index}" for index in range(len(original))]
     references: dict[DType, Sequence[Any]] = {}
 
@@ -110,7 +107,8 @@ def compare(
     rows = enumerate(zip(names, rewritten, original, epsilons, strict=True))
     return Comparison(
         [
-            _compare_directly(*row) or _compare_with_reference(*row, reference(index), fused)
+            _compare_directly(*row)
+            or _compare_with_reference(*row, reference(index), fused_attention)
             for index, row in rows
         ]
     )
@@ -134,7 +132,7 @@ def _compare_directly(name: str, new: Any, old: Any, epsilon: float) -> Verdict 
 
 
 def _compare_with_reference(
-    name: str, new: Any, old: Any, epsilon: float, wide: Any, fused: bool
+    name: str, new: Any, old: Any, epsilon: float, wide: Any, fused_attention: bool
 ) -> Verdict:
     errors, noise = _errors(new, wide, old), _errors(old, wide, old)
     detail = f"relative error {errors} against a more precise run, where the original has {noise}"
@@ -143,7 +141,7 @@ def _compare_with_reference(
         doubt *= _PURE_NOISE_SLACK
     allowed = _Errors(doubt * noise.rms, doubt * noise.peak)
     is_half = epsilon > precision.epsilon(types.F32)
-    peak_epsilons = _FUSED_PEAK_EPSILONS if fused and is_half else _PEAK_EPSILONS
+    peak_epsilons = _FUSED_PEAK_EPSILONS if fused_attention and is_half else _PEAK_EPSILONS
     agrees = errors.within(_tolerance(epsilon, old.dtype), allowed, peak_epsilons)
     return Verdict(name, agrees, detail, max(errors.rms, noise.rms))
 

@@ -98,7 +98,7 @@ class Optimized:
             tensors[: len(original)],
             run_widened,
             names=list(original),
-            fused=fuses_attention(report),
+            fused_attention=fuses_attention(report),
         )
         if not comparison.agrees:
             raise MismatchError(f"{comparison}\n{report}")

@@ -15,6 +15,7 @@ from stablehlo_passes.passes.raise_attention.labelled_builder import LabelledBui
 _PEAK = 4.0
 """Leaves room above for sums over queries, and below for small probabilities."""
 _RETREAT = 4096.0
+"""How many times smaller the cotangent is in the second try."""
 
 
 def rescaled(
