@@ -6,10 +6,15 @@ import re
 
 from stablehlo_passes.errors import InputError
 
+STRING_OR_COMMENT = rb'"(?:[^"\\\n]++|\\.)*+"?|//[^\r\n]*+'
+"""An unclosed string matches too, or each escaped quote in it would start another search."""
+
 _MAGIC = b"ML\xefR"
 _PORTABLE_ARTIFACT = re.compile(rb"ML\xefR.{1,9}StableHLO_v(\d+\.\d+\.\d+)", re.DOTALL)
 _FENCE = re.compile(rb"^```\w*[ \t\r]*$", re.MULTILINE)
 _COMMENTS = re.compile(rb"(?:\s++|//[^\n]*+)*+")
+_LONE_CR = re.compile(rb"\r(?!\n)")
+_KEPT_OR_LONE_CR = re.compile(rb"(%s)|%s" % (STRING_OR_COMMENT, _LONE_CR.pattern))
 _HEAD = 4096
 
 
@@ -41,10 +46,12 @@ def artifact_version(content: bytes) -> str | None:
 
 
 def clean_text(content: bytes) -> bytes:
-    """UTF-8 without a byte-order mark or Markdown fences. Lines keep their numbers."""
+    """UTF-8 with no byte-order mark or Markdown fence. Lines end in LF, and keep their numbers."""
     if _is_utf16(content):
         content = content.decode("utf-16", errors="replace").encode()
     content = content.removeprefix(codecs.BOM_UTF8)
+    if _LONE_CR.search(content):
+        content = _KEPT_OR_LONE_CR.sub(lambda match: match[1] or b"\n", content)
     return _FENCE.sub(b"", content) if b"```" in content[:_HEAD] else content
 
 

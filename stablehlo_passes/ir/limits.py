@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from stablehlo_passes.errors import InputError
+from stablehlo_passes.ir.formats import STRING_OR_COMMENT
 from stablehlo_passes.ir.graph import Module, Op
 from stablehlo_passes.ir.ops import Function, called_function
 
@@ -16,9 +17,9 @@ MAX_ALIAS_EXPANSION = 100_000
 MAX_CALL_DEPTH = 1000
 MAX_INLINED_OPS = 1_000_000
 
-_NO_STRUCTURE = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+|->')
+_NO_STRUCTURE = re.compile(STRING_OR_COMMENT + rb"|->")
 _DEFINITION = re.compile(rb"([#!][\w$.-]++)\s*+=")
-_END_OF_DEFINITION = re.compile(rb"\n\s*+(?:module|func\.|[(%])")
+_END_OF_DEFINITION = re.compile(rb"\n[^\S\n]*+(?:module|func\.|[(%])")
 _ALIAS = re.compile(rb"[#!][\w$.-]++")
 _OPENERS, _CLOSERS = b"([{<", b")]}>"
 

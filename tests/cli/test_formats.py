@@ -37,6 +37,7 @@ def exported():
     "content",
     [
         WAVES.replace("\n", "\r\n").encode(),
+        f'// A "quote.\n{WAVES}// -----\n'.replace("\n", "\r").encode(),
         WAVES.encode("utf-8-sig"),
         WAVES.replace("\n", "\r\n").encode("utf-16"),
         f"\ufeff{WAVES}".encode("utf-16-be"),
@@ -48,11 +49,16 @@ def exported():
         BYTECODE,
         ARTIFACT,
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_every_form_reads_alike(command, trusting, content):
     expected = command("opt", "--sine-to-cosine", stdin=WAVES).out
     assert command("opt", "--sine-to-cosine", "--split-input-file", stdin=content).out == expected
+
+
+def test_a_carriage_return_in_a_string_is_no_line_end(command):
+    text = b'// A "quote.\r"other.op"() {note = "a\rb"} : () -> ()\r'
+    assert r'note = "a\0Db"' in command("opt", stdin=text).out
 
 
 def test_ops_of_unknown_dialects_pass_through(command):
@@ -67,6 +73,9 @@ def test_ops_of_unknown_dialects_pass_through(command):
         (b"\xef\xbb\xbf\r\n// Nothing.\n", "the input is empty"),
         (WAVES[:100].encode(), "may be cut short"),
         (WAVES.replace("sine", "sin").encode(), "<stdin>:4:8: error: custom op 'stablehlo.sin'"),
+        (WAVES.replace("sine", "sin").replace("\n", "\r").encode(), "<stdin>:4:8: error"),
+        (b'"' + b'\\"' * 1_000_000, "expected '\"' in string literal"),
+        (b"#a = 1" + b"\n" * 1_000_000 + b"?", "<stdin>:1:7: error"),
         (b"HloModule jit_f\n\nENTRY main {}", "this is HLO text"),
         (gzip.compress(WAVES.encode()), "may be compressed"),
         (BYTECODE[:-20], "the bytecode is cut short"),
@@ -76,7 +85,7 @@ def test_ops_of_unknown_dialects_pass_through(command):
             "9.9.0, which is too",
         ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_bad_files_get_one_message(refusal, content, message):
     assert message in refusal("opt", stdin=content)

@@ -60,6 +60,7 @@ def calls_in_regions(depth):
         (lambda: nested_regions(3000), "nested over"),
         (lambda: nested_regions(110), "regions are nested over 100 deep"),
         (lambda: nested_brackets(6000), "brackets are nested over 1,000 deep"),
+        (lambda: "// A comment.\r" + nested_brackets(6000), "brackets are nested over"),
         (lambda: locations(25_000), "locations are nested over 5,000 deep"),
         (lambda: locations(60, "loc(callsite(# at #))"), "stands for over 100,000 locations"),
         (lambda: attributes(6000), "attributes or types are nested over 1,000 deep"),
