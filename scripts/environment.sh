@@ -20,9 +20,10 @@ activate_environment() {
 
     if nvidia-smi --list-gpus &>/dev/null; then
         extras+=,$(cuda_extra)
-    elif [[ ${WITH_CUDA:-} ]]; then
-        extras+=,cuda
-        export JAX_PLATFORMS=cpu
+    else
+        extras+=${WITH_CUDA:+,cuda}
+        # The plugin fails to start without a GPU, and an earlier run may have installed it.
+        export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
     fi
     local stamp=$folder/installed-$extras
     if [[ ! $stamp -nt pyproject.toml ]]; then
