@@ -84,6 +84,16 @@ def union(*groups: Iterable[Axis]) -> Axes:
     return tuple(dict.fromkeys(axis for group in groups for axis in group))
 
 
+def varying_axes(layout: Layout, compact_shape: Sequence[int]) -> Axes:
+    """Those along which a compacted array keeps more than one element."""
+    return flatten(dim for dim, size in zip(layout, compact_shape, strict=True) if size > 1)
+
+
+def elementwise_operands(op: Op, layout: Layout) -> list[Labelled]:
+    """Each has the result's layout, unless it is a scalar."""
+    return [Labelled(x, layout if x.rank else ()) for x in op.operands]
+
+
 def moves_data_only(op: Op) -> bool:
     """Whether each element of the result is an element of the first operand."""
     if isinstance(op, Reduce):

@@ -14,6 +14,7 @@ _OLDEST_GPU = 80
 _HOPPER = 90
 _DEPTH_MULTIPLE = 8
 _KEY_TILE = 128
+_EXTRA_HIDDEN_KEYS = 8
 _MAX_GRID = 65535
 _SHORTEST_THAT_PAYS = 16
 
@@ -48,7 +49,7 @@ def padded(sizes: Sizes, has_bias: bool, is_backward: bool) -> Sizes:
     length_multiple = 2 if has_bias else 1
     keys = round_up(sizes.keys, length_multiple)
     if is_backward and has_bias and _ends_at_half_a_tile(keys):
-        keys += _DEPTH_MULTIPLE
+        keys += _EXTRA_HIDDEN_KEYS
     return dataclasses.replace(
         sizes,
         queries=round_up(sizes.queries, length_multiple),

@@ -108,12 +108,11 @@ def per_channel(value: Value, channels: Channels) -> PerChannel | None:
     while (op := value.producer) is not None and op.is_static:
         if isinstance(op, Convert):
             conversions = (value.dtype, *conversions)
-        elif (moves := _moved_dims(op)) is not None and len(moves) == len(
-            long_axes(op.operand.shape)
-        ):
-            channels = {old: channels[new] for old, new in moves.items() if new in channels}
         else:
-            break
+            moves = _moved_dims(op)
+            if moves is None or len(moves) != len(long_axes(op.operand.shape)):
+                break
+            channels = {old: channels[new] for old, new in moves.items() if new in channels}
         value = op.operand
     source: Value | Array = value
     if isinstance(op, Constant) and (array := op.array) is not None:

@@ -2,7 +2,7 @@
 
 import math
 
-from stablehlo_passes.analysis.axes import Axes, Labelled, Layout
+from stablehlo_passes.analysis.axes import Axes, Labelled, Layout, elementwise_operands
 from stablehlo_passes.analysis.polynomials import Polynomial
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.passes.raise_attention import formulas, reasons
@@ -52,7 +52,7 @@ class Chain:
         return self.weights or self.logits + (self._shift or Polynomial())
 
     def _take(self, op: Op, x: Value, layout: Layout) -> bool:
-        others = [Labelled(y, layout if y.rank else ()) for y in op.operands if y is not x]
+        others = [y for y in elementwise_operands(op, layout) if y.value is not x]
         if is_rounding(op):
             if self._shift is None:
                 self.steps.append(Round(op.result.dtype))

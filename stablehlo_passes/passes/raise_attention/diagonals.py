@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from stablehlo_passes.analysis.axes import Axes, Labelled, size_of
+from stablehlo_passes.analysis.axes import Labelled, elementwise_operands, size_of, varying_axes
 from stablehlo_passes.analysis.constant_values import ConstantValues, origin_of
 from stablehlo_passes.analysis.evaluation import Budget, Evaluator
 from stablehlo_passes.errors import Declined
@@ -72,7 +72,7 @@ class Diagonals:
             if array is None or compact(array).size != 1:
                 return None
             return np.broadcast_to(compact(array).reshape(1), self.distances.shape)
-        operands = _operands(op, x)
+        operands = elementwise_operands(op, x.layout)
         if isinstance(op, Compare) and op.attribute("compare_type") != "TOTALORDER":
             left, right = (self._ramp(y, reach) for y in operands)
             if left and right and (gap := self._along_distances(left.plus(right, -1))) is not None:
@@ -104,23 +104,21 @@ class Diagonals:
     def _computed_ramp(self, x: Labelled, reach: int) -> _Ramp | None:
         op = x.value.producer
         if isinstance(op, Convert):
-            return self._ramp(_operands(op, x)[0], reach)
+            return self._ramp(elementwise_operands(op, x.layout)[0], reach)
         if op is None or op.short_name not in ("add", "subtract"):
             return None
-        left, right = (self._ramp(y, reach) for y in _operands(op, x))
+        left, right = (self._ramp(y, reach) for y in elementwise_operands(op, x.layout))
         return left.plus(right, 1 if op.short_name == "add" else -1) if left and right else None
 
     def _literal_ramp(self, x: Labelled) -> _Ramp | None:
         """For positions, which vary along the queries alone or along the keys alone."""
-        if isinstance(x.value.producer, Elementwise) and len(self._sides_of(x.axes)) == 2:
+        if isinstance(x.value.producer, Elementwise) and self._spans_queries_and_keys(x):
             return None
         array = self._sources.constants.array(x.value)
         if array is None:
             return None
         array = compact(array)
-        varying = tuple(
-            a for dim, n in zip(x.layout, array.shape, strict=True) if n > 1 for a in dim
-        )
+        varying = varying_axes(x.layout, array.shape)
         if varying not in ((), self._roles.queries, self._roles.keys):
             return None
         line = array.astype(F64).ravel()
@@ -131,8 +129,8 @@ class Diagonals:
             return None
         return _Ramp(start, step, 0) if varying == self._roles.queries else _Ramp(start, 0, step)
 
-    def _sides_of(self, axes: Axes) -> list[Axes]:
-        return [side for side in (self._roles.queries, self._roles.keys) if set(side) & set(axes)]
+    def _spans_queries_and_keys(self, x: Labelled) -> bool:
+        return all(set(side) & set(x.axes) for side in (self._roles.queries, self._roles.keys))
 
     def _fits(self, ramp: _Ramp, dtype: DType) -> bool:
         """Whether no element wraps around or is rounded."""
@@ -142,7 +140,3 @@ class Diagonals:
         if is_integer(dtype):
             return bool(ml_dtypes.iinfo(dtype).min <= low and high <= ml_dtypes.iinfo(dtype).max)
         return bool(dtype.itemsize > 1 and max(-low, high) <= 2 << ml_dtypes.finfo(dtype).nmant)
-
-
-def _operands(op: Op, result: Labelled) -> list[Labelled]:
-    return [Labelled(x, result.layout if x.rank else ()) for x in op.operands]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stablehlo_passes.analysis.axes import Axes, Labelled, size_of, without
+from stablehlo_passes.analysis.axes import Labelled, size_of, varying_axes, without
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.types import F32, Array
@@ -135,12 +135,7 @@ class _ByPair(KnownMasks):
         if array is None:
             return None
         array, roles = compact(array), self._roles
-        varying: Axes = tuple(
-            axis
-            for dim, size in zip(x.layout, array.shape, strict=True)
-            if size > 1
-            for axis in dim
-        )
+        varying = varying_axes(x.layout, array.shape)
         dims = [(axis,) for axis in roles.batch + roles.heads] + [roles.queries, roles.keys]
         dims = [dim if without(dim, varying) != dim else () for dim in dims]
         shape = tuple(map(size_of, dims))

@@ -1,6 +1,6 @@
 """Rebuilds a mask or a bias without the axes along which it only repeats."""
 
-from stablehlo_passes.analysis.axes import Labelled, union
+from stablehlo_passes.analysis.axes import Labelled, elementwise_operands, union
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Constant, Elementwise, Iota
@@ -31,8 +31,7 @@ class Narrowing:
             if (elements := compact(array)).size == 1:
                 return Labelled(b.constant(elements.reshape(())), ())
         elif isinstance(op, Elementwise) and op.is_static and not op.is_annotated:
-            inputs = (Labelled(y, x.layout if y.rank else ()) for y in op.operands)
-            operands = [self.narrowed(y, reach - 1) for y in inputs]
+            operands = [self.narrowed(y, reach - 1) for y in elementwise_operands(op, x.layout)]
             if len(union(*(y.axes for y in operands))) < len(x.axes):
 
                 def build(*values: Value) -> Value:

@@ -88,7 +88,7 @@ class Terms:
         return opaque(x)
 
     def elementwise(self, op: Op, layout: Layout, reach: int = _MAX_REACH) -> Polynomial:
-        inputs = [Labelled(x, layout if x.rank else ()) for x in op.operands]
+        inputs = axes.elementwise_operands(op, layout)
         terms = [self.of(x, reach) for x in inputs]
         term = self._apply(op, inputs, terms) if op.result.dtype in SOFTMAX_TYPES else None
         if term is not None and len(term.terms) <= _MAX_MONOMIALS:
