@@ -16,6 +16,7 @@ from benchmarks.aliases import Function, Rewritten, Tree, Variables
 from benchmarks.models.llama import Llama
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.transformer import BERT, GPT2, ViT
+from benchmarks.models.unet import UNet
 
 Arguments: TypeAlias = tuple[Tree, ...]
 Options: TypeAlias = dict[str, object]
@@ -99,28 +100,51 @@ def folded(model: nn.Module, variables: Variables, images: np.ndarray) -> Rewrit
     def record(
         method: Function, arguments: Arguments, options: Options, context: InterceptorContext
     ) -> Tree:
-        if isinstance(context.module, nn.Conv | nn.BatchNorm) and context.method_name == "__call__":
-            calls.append((context.module.path, getattr(context.module, "epsilon", None)))
+        if context.method_name == "__call__":
+            calls.append(context.module)
         return method(*arguments, **options)
 
     jax.eval_shape(_intercepted(model, record), variables, images)
-    for (conv, _), (norm, epsilon) in pairwise(calls):
-        if epsilon is not None:
-            scale = params[*norm, "scale"] / np.sqrt(statistics[*norm, "var"] + epsilon)
-            params[*conv, "kernel"] = params[*conv, "kernel"] * scale
+    for before, layer in pairwise(calls):
+        if isinstance(layer, nn.BatchNorm):
+            conv, norm = before.path, layer.path
+            scale = params[*norm, "scale"] / np.sqrt(statistics[*norm, "var"] + layer.epsilon)
+            params[*conv, "kernel"] = params[*conv, "kernel"] * _per_channel(scale, layer, rank=4)
             params[*norm, "bias"] = params[*norm, "bias"] - statistics[*norm, "mean"] * scale
 
     def bias_only(
         method: Function, arguments: Arguments, options: Options, context: InterceptorContext
     ) -> Tree:
         if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-            return arguments[0] + context.module.get_variable("params", "bias")
+            bias = context.module.get_variable("params", "bias")
+            return arguments[0] + _per_channel(bias, context.module, rank=3)
         return _space_to_depth(method, arguments, options, context)
 
     half = jax.tree.map(
         partial(np.asarray, dtype=model.dtype), traverse_util.unflatten_dict(params)
     )
     return _intercepted(model, bias_only), {"params": half}
+
+
+def padded_widths(model: UNet, variables: Variables, images: np.ndarray) -> Rewritten:
+    """The same network with every width a multiple of 8, and then folded."""
+    wide = model.clone(widths=[width + -width % 8 for width in model.widths])
+    flat = traverse_util.flatten_dict(variables)
+    # These read a concatenation, which has the skip connection's padding in its middle.
+    for block, skip in enumerate(reversed(model.widths[:-1]), len(model.widths)):
+        path = ("params", f"Block_{block}", "Conv_0", "kernel")
+        flat[path] = np.insert(flat[path], [skip] * (-skip % 8), 0, axis=1)
+
+    def grow(array: np.ndarray, wanted: jax.ShapeDtypeStruct) -> np.ndarray:
+        return np.pad(array, [(0, n) for n in np.subtract(wanted.shape, array.shape)])
+
+    shapes = jax.eval_shape(wide.init, jax.random.key(0), images)
+    return folded(wide, jax.tree.map(grow, traverse_util.unflatten_dict(flat), shapes), images)
+
+
+def _per_channel(vector: np.ndarray, norm: nn.BatchNorm, rank: int) -> np.ndarray:
+    """To broadcast over a filter or an image, whose channels come first or last as the norm's."""
+    return vector if norm.axis == -1 else vector.reshape(-1, *[1] * (rank - 1))
 
 
 def _space_to_depth(

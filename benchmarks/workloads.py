@@ -155,7 +155,8 @@ def _resnet_training(tiny: bool) -> Workload:
 
 def _unet(tiny: bool) -> Workload:
     images = _images(*((2, 3, 16, 16) if tiny else (32, 3, 256, 256)))
-    return Workload(_sized(UNet, tiny), (images,), freezes=True)
+    rewrite = partial(by_hand.padded_widths, images=images)
+    return Workload(_sized(UNet, tiny), (images,), rewrite_by_hand=rewrite, freezes=True)
 
 
 def _convolution(tiny: bool) -> Workload:
