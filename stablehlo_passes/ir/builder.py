@@ -12,7 +12,7 @@ from stablehlo_passes.ir import attributes
 from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.graph import Block, Module, Op, Value
 from stablehlo_passes.ir.ops import ConvDims, DotDims, Window
-from stablehlo_passes.ir.types import BOOL, Array, DType, TensorType, is_float
+from stablehlo_passes.ir.types import BOOL, I32, Array, DType, TensorType, is_float
 
 BodyBuilder = Callable[..., Sequence[Value]]
 """Called with a block's arguments while the builder inserts into it; gives what it returns."""
@@ -191,6 +191,11 @@ class Builder:
     def slice_to(self, x: Value, shape: Sequence[int]) -> Value:
         """Keep the start of each dimension."""
         return self.slice(x, (0,) * x.rank, shape)
+
+    def update(self, x: Value, part: Value, starts: Sequence[int]) -> Value:
+        """`x`, with `part` written over it from those indices on."""
+        indices = [self.scalar(start, I32) for start in starts]
+        return self._emit("dynamic_update_slice", [x, part, *indices], x.type)
 
     def pad(
         self,

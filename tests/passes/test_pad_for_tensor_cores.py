@@ -81,6 +81,72 @@ def test_infinities_do_not_leak_through_the_padding(between):
     assert len(result.report.rewrites(PASS)) == 2
 
 
+def relu(y):
+    return jnp.maximum(y, 0)
+
+
+def upsample(x, w, **options):
+    return lax.conv_transpose(x, w, (2, 2), "SAME", **options)
+
+
+@pytest.mark.parametrize(
+    ("before", "in_place"),
+    [
+        (lambda x, w, b: conv(x, w), True),
+        (lambda x, w, b: relu(conv(x, w) + b), True),
+        (lambda x, w, b: jnp.maximum(0, conv(-x, -w) + (b + conv(x, w))), True),
+        (lambda x, w, b: jnp.maximum(conv(x, w) + b, 1), False),
+        (lambda x, w, b: relu(conv(x, w) * b), False),
+        (lambda x, w, b: relu(y := conv(x, w)) + y, False),
+        (lambda x, w, b: upsample(x, w[:1, :1]), True),
+        (lambda x, w, b: relu(upsample(x, w) + b), True),
+        (lambda x, w, b: relu(upsample(x, w[:1, :1]) + b), False),
+        (lambda x, w, b: relu(upsample(x, np.ones(w.shape, BF16)) + b), False),
+        (lambda x, w, b: relu(conv(x, lax.rev(w, (0, 1))) + b), False),
+        (lambda x, w, b: relu(upsample(x, w.mT, transpose_kernel=True) + b), False),
+    ],
+    ids=[
+        "bare",
+        "relu",
+        "residual",
+        "no relu",
+        "scaled",
+        "second use",
+        "bare backward",
+        "dilated forward",
+        "pointwise backward",
+        "constant backward",
+        "reversed backward",
+        "transposed backward",
+    ],
+)
+def test_padding_is_zeroed_in_place_only_after_what_cudnn_fuses(before, in_place):
+    def model(x, v, b, w):
+        y = before(x, v, b)
+        return conv(y, w), y
+
+    x = np.ones((1, 4, 4, 8), BF16)
+    x[0, 0, 0, 0], x[0, 3, 3, 0] = -np.inf, np.inf
+    v, b, w = np.ones((2, 2, 8, 15), BF16), np.ones(15, BF16), np.ones((1, 1, 15, 8), BF16)
+    text = rewrite_exactly(model, x, v, b, w, pipeline=PASS).text
+    assert text.count("stablehlo.dynamic_update_slice") == in_place
+    assert text.count("stablehlo.select") == (not in_place)
+
+
+def test_a_residual_network_zeroes_each_activation_once_and_reads_no_stale_copy():
+    def model(x, stem, w):
+        x = relu(conv(x, stem))
+        for _ in range(2):
+            x = relu(conv(relu(conv(x, w)), w) + x)
+        return conv(x, w), conv(x, -w)
+
+    arguments = integers((1, 4, 4, 8)), integers((1, 1, 8, 15)), integers((1, 1, 15, 15), seed=1)
+    text = rewrite_exactly(model, *arguments, pipeline=PASS).text
+    overwritten = re.findall(r"dynamic_update_slice (%\w+),", text)
+    assert [len(re.findall(rf"{name}\b", text)) for name in overwritten] == [2] * 5
+    assert "stablehlo.select" not in text
+
+
 @pytest.mark.parametrize(
     "between",
     [

@@ -52,6 +52,20 @@ def test_only_whole_dimensions_are_rearranged_or_padded(specs, declining):
     jax.tree.map(np.testing.assert_array_equal, fast(*arguments), stock(*arguments))
 
 
+@pytest.mark.parametrize("spec", [P("axis"), P(None, "axis")], ids=["batch", "height"])
+def test_padding_is_zeroed_in_place_on_each_shard(spec):
+    def model(x, v, w):
+        return conv(jnp.maximum(conv(x, v), 0), w)
+
+    mesh = jax.make_mesh((2,), ("axis",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    x = jax.device_put(integers((2, 4, 4, 8)), NamedSharding(mesh, spec))
+    arguments = x, integers((1, 1, 8, 30), seed=1), integers((1, 1, 30, 8), seed=2)
+    fast = shp.optimize(model, pipeline="pad-for-tensor-cores", fallback=False)
+    assert "dynamic_update_slice" in fast.lower(*arguments).as_text()
+    assert not collectives(fast.lower(*arguments))
+    np.testing.assert_array_equal(fast(*arguments), jax.jit(model)(*arguments))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_batch_norm_folds_in_a_data_parallel_network(axis_type):
     mesh = jax.make_mesh((2,), ("axis",), (axis_type,), devices=jax.devices("cpu")[:2])

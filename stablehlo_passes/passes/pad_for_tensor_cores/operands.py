@@ -8,6 +8,7 @@ gives NaN there for an infinite input. So it is set to zero again before anythin
 
 from collections.abc import Callable
 
+from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Block, Op, Rewriter, Value
 from stablehlo_passes.ir.ops import (
     Broadcast,
@@ -18,7 +19,7 @@ from stablehlo_passes.ir.ops import (
     Slice,
     Transpose,
 )
-from stablehlo_passes.ir.types import I32
+from stablehlo_passes.passes.pad_for_tensor_cores import zeroing
 
 _MAX_OPS_BETWEEN = 64
 """Bounds the search from each operand, and with it the depth of recursion."""
@@ -29,6 +30,9 @@ class PaddedOperands:
         self._rewriter = rewriter
         self._may_pad = may_pad
         self._made: dict[tuple[Value, Dims, Block], Value] = {}
+        self._constants = ConstantValues()
+        self._zeroed: set[Value] = set()
+        """The slices whose operand is zero beyond them."""
 
     def get(self, user: Op, position: int, shape: Dims, *, needs_zeros: bool) -> Value:
         """That operand of `user`, grown to `shape`. Users must be asked for in program order."""
@@ -43,10 +47,11 @@ class PaddedOperands:
         padded = _sliced_from(value, shape)
         if padded is None:
             return self._pad(value, shape, user.block, _MAX_OPS_BETWEEN)
-        # After elementwise ops the mask is fused, and so cheaper than a second, unmasked tensor.
-        if needs_zeros or isinstance(padded.producer, Elementwise):
-            return self._once(value, shape, user.block, lambda: self._mask(padded, value.shape))
-        return padded
+        # Another user may need zeros, and would then have a second tensor made.
+        wants_zeros = needs_zeros or isinstance(padded.producer, Elementwise)
+        if value in self._zeroed or not wants_zeros:
+            return padded
+        return self._once(value, shape, user.block, lambda: self._zero(padded, value, user))
 
     def _find_ops_between(
         self, value: Value, shape: Dims, between: dict[Op, Dims], seen: set[Op]
@@ -105,13 +110,17 @@ class PaddedOperands:
 
         return self._once(value, shape, block, build)
 
-    def _mask(self, padded: Value, kept: Dims) -> Value:
-        builder = self._rewriter
-        for dim, size in enumerate(kept):
-            if size < padded.shape[dim]:
-                index = builder.iota(padded.type.with_dtype(I32), dim)
-                padded = builder.select(builder.compare("LT", index, size), padded, 0)
-        return padded
+    def _zero(self, padded: Value, sliced: Value, user: Op) -> Value:
+        rewriter, cut = self._rewriter, sliced.producer
+        if cut is None or not zeroing.is_written_by_cudnn(padded, self._constants):
+            return zeroing.select_zeros(rewriter, padded, sliced.shape)
+        # The slice reads the new tensor too: XLA would copy one that still has a reader.
+        rewriter.insert_before(cut)
+        zeroed = zeroing.overwrite_with_zeros(rewriter, padded, sliced.shape)
+        rewriter.set_operand(cut, 0, zeroed)
+        rewriter.insert_before(user)
+        self._zeroed.add(sliced)
+        return zeroed
 
     def _once(self, value: Value, shape: Dims, block: Block, build: Callable[[], Value]) -> Value:
         made = self._made.get((value, shape, block))
