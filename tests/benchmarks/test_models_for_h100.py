@@ -32,7 +32,7 @@ EXPECTED_CALLS = {
     "resnet50-train-256": {"__cudnn$convBackwardFilter": 53},
     "mobilenetv2-infer-256": {},
     "efficientnetb0-infer-256": {},
-    "unet-infer-32": {FUSED_CONVOLUTION: 7, "__cudnn$convForward": 8},
+    "unet-infer-32": {FUSED_CONVOLUTION: 8, "__cudnn$convForward": 7},
     "conv250-64": {"__cudnn$convForward": 1},
 }
 

@@ -216,6 +216,45 @@ def test_default_says_why_padding_would_not_pay(function, arguments, reason):
     assert [reason in entry.message for entry in report.declines(PASS)] == [True]
 
 
+def segmenter(x, first, middle, last, bias, *, before=relu, after=relu):
+    """Three input channels and two classes, so neither end can be aligned."""
+    return conv(after(conv(before(conv(x, first) + bias), middle) + bias), last)
+
+
+SEGMENTER_SHAPES = (2, 128, 128, 3), (1, 1, 3, 45), (3, 3, 45, 45), (1, 1, 45, 2), (45,)
+PROFITABLE = f"simplify,{PASS}{{only-profitable}}"
+
+
+def padded_activations(text):
+    return [sum(x.endswith("128x48") for x in types) for types in product_types(text)]
+
+
+def test_a_convolution_that_cannot_be_aligned_takes_the_padding_of_its_neighbor():
+    x, *weights = (integers(shape, seed=n) for n, shape in enumerate(SEGMENTER_SHAPES))
+    x[0, 0, 0, 0] = np.inf
+    text = rewrite_exactly(segmenter, x, *weights, pipeline=PROFITABLE).text
+    assert padded_activations(text) == [1, 2, 1]
+    assert "128x128x45" not in text
+    assert not shp.rewrite(text, PROFITABLE, target="cuda:sm_90").report.rewrites(PASS)
+
+
+@pytest.mark.parametrize(
+    ("between", "batch", "expected"),
+    [
+        ({"before": lambda y: y * jnp.tanh(y)}, 2, [0, 2, 1]),
+        ({"after": lambda y: y - y.mean(0)}, 2, [1, 2, 0]),
+        ({"before": lambda y: y[..., ::-1], "after": lambda y: y[..., ::-1]}, 2, [0, 2, 0]),
+        ({}, 1, [0, 0, 0]),
+    ],
+    ids=["second use before", "second use after", "not elementwise", "too small"],
+)
+def test_it_does_not_where_that_saves_no_copy(between, batch, expected):
+    arguments = abstract((batch, 128, 128, 3), *SEGMENTER_SHAPES[1:])
+    text = lower(lambda *xs: segmenter(*xs, **between), *arguments)
+    text = shp.rewrite(text, PROFITABLE, target="cuda:sm_90").text
+    assert padded_activations(text) == expected
+
+
 def test_default_needs_tensor_cores_for_the_type():
     text = lower(jnp.matmul, *abstract((4096, 768), (768, 50257)))
     (decline,) = shp.rewrite(text, target="cuda:sm_75").report.declines(PASS)

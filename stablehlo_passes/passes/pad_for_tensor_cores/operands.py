@@ -21,7 +21,7 @@ from stablehlo_passes.ir.ops import (
 )
 from stablehlo_passes.passes.pad_for_tensor_cores import zeroing
 
-_MAX_OPS_BETWEEN = 64
+MAX_OPS_BETWEEN = 64
 """Bounds the search from each operand, and with it the depth of recursion."""
 
 
@@ -46,7 +46,7 @@ class PaddedOperands:
         value = user.operands[position]
         padded = _sliced_from(value, shape)
         if padded is None:
-            return self._pad(value, shape, user.block, _MAX_OPS_BETWEEN)
+            return self._pad(value, shape, user.block, MAX_OPS_BETWEEN)
         # Another user may need zeros, and would then have a second tensor made.
         wants_zeros = needs_zeros or isinstance(padded.producer, Elementwise)
         if value in self._zeroed or not wants_zeros:
@@ -65,10 +65,10 @@ class PaddedOperands:
         if op is None or op in seen:
             return op is not None and between.get(op) == shape
         seen.add(op)
-        if len(seen) > _MAX_OPS_BETWEEN or not self._may_pad(value, shape):
+        if len(seen) > MAX_OPS_BETWEEN or not self._may_pad(value, shape):
             return False
         operand_shape = _operand_shape(op, shape)
-        inputs = [x for x in op.operands if not _is_cheap_to_pad(x)] if operand_shape else []
+        inputs = [x for x in op.operands if not is_cheap_to_pad(x)] if operand_shape else []
         if not inputs or not all(
             self._find_ops_between(x, operand_shape, between, seen) for x in inputs
         ):
@@ -137,7 +137,7 @@ def _sliced_from(value: Value, shape: Dims) -> Value | None:
     return None
 
 
-def _is_cheap_to_pad(value: Value) -> bool:
+def is_cheap_to_pad(value: Value) -> bool:
     op = value.producer
     return value.rank == 0 or (isinstance(op, Broadcast | Constant) and op.is_static)
 

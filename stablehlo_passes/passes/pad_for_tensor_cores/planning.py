@@ -1,0 +1,135 @@
+"""Decides which sides of a product are padded, and how far."""
+
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.ir import Value
+from stablehlo_passes.ir.ops import Convolution, Dims, Dot, Product
+from stablehlo_passes.ir.types import HALF_TYPES, DType, bit_width, has_zero, round_up
+from stablehlo_passes.passes.pad_for_tensor_cores import profit
+from stablehlo_passes.passes.pad_for_tensor_cores.neighbors import neighbor_on
+from stablehlo_passes.passes.pad_for_tensor_cores.sides import (
+    Side,
+    padded_shapes,
+    sides_of,
+    tensors,
+)
+from stablehlo_passes.target import Target
+
+Plan = dict[Side, int]
+"""The new size of each side that is to be padded."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    multiple: int
+    max_growth: float
+    only_profitable: bool
+    target: Target
+    shardings: Shardings
+
+    def plan(self, op: Product, *, with_neighbors: bool = True) -> Plan:
+        """Empty if there is nothing to align. Declines if there is, and it must stay as it is."""
+        if not op.is_static and self._has_odd_weights(op):
+            op.require_static()
+        wanted = self._wanted_sizes(op) if _runs_on_tensor_cores(op) else {}
+        if not wanted or _is_depthwise(op):
+            return {}
+        if self.only_profitable:
+            profit.require_no_padding_by_xla(op)
+        if isinstance(op, Convolution) and op.is_grouped:
+            raise Declined("the convolution is grouped, so its padding would not be at the end")
+        if op.is_annotated:
+            raise Declined("the op has an attribute that may depend on its shape")
+
+        plan = self._within_growth(op, wanted)
+        if self.only_profitable and plan == wanted:
+            profit.require_gain(op, padded_shapes(op, plan), self.target)
+        elif self.only_profitable and not (with_neighbors and self._saves_copies(op, plan)):
+            # One misaligned side is enough to keep a product on the slow kernels.
+            plan = {}
+        if not plan:
+            raise Declined(
+                f"padding {describe(wanted)} would grow a tensor {_growth(op, wanted):.2f} times, "
+                f"over max-growth={self.max_growth}"
+            )
+        if not all(map(self.may_pad, tensors(op), padded_shapes(op, plan))):
+            raise Declined("padding a sharded dimension would add communication")
+        return plan
+
+    def may_pad(self, value: Value, shape: Dims) -> bool:
+        grown = [dim for dim, size in enumerate(value.shape) if size != shape[dim]]
+        return not self.shardings.splits(value, grown)
+
+    def _wanted_sizes(self, op: Product) -> Plan:
+        multiple = self._multiple_for(op.lhs.dtype)
+        odd = [side for side in sides_of(op) if side.extent % multiple]
+        if self.only_profitable:
+            odd = [side for side in odd if side.is_innermost]
+        wanted = {side: round_up(side.size, multiple) for side in odd}
+        if self.only_profitable and isinstance(op, Dot) and not self.multiple:
+            long = [side for side in odd if side.size >= profit.WIDE_FROM]
+            wide = wanted | {side: round_up(side.size, profit.WIDE_MULTIPLE) for side in long}
+            return wide if _growth(op, wide) <= self.max_growth else wanted
+        return wanted
+
+    def _within_growth(self, op: Product, wanted: Plan) -> Plan:
+        fitting: Plan = {}
+        for side in sorted(wanted, key=lambda side: wanted[side] / side.size):
+            if _growth(op, fitting | {side: wanted[side]}) <= self.max_growth:
+                fitting[side] = wanted[side]
+        # A second run must find no side left that fits by itself.
+        left = wanted.keys() - fitting
+        if any(_growth(op, {side: wanted[side]}) <= self.max_growth for side in left):
+            return {}
+        return {side: size for side, size in wanted.items() if side in fitting}
+
+    def _saves_copies(self, op: Product, plan: Plan) -> bool:
+        """Whether each side is shared with a neighbor that is padded for its own sake."""
+        neighbors = [neighbor_on(op, side) for side in plan]
+        try:
+            return all(other and self.plan(other, with_neighbors=False) for other in neighbors)
+        except Declined:
+            return False
+
+    def _multiple_for(self, dtype: DType) -> int:
+        return self.multiple or 128 // bit_width(dtype)
+
+    def _has_odd_weights(self, op: Product) -> bool:
+        """Whether a static operand is misaligned, whatever the other one's shape."""
+        spatial = op.dims.kernel_spatial if isinstance(op, Convolution) else ()
+        return any(
+            size > 1 and size % self._multiple_for(operand.dtype)
+            for operand in op.operands
+            if operand.is_static and _is_tensor_core_type(operand.dtype)
+            for dim, size in enumerate(operand.shape)
+            if dim not in spatial
+        )
+
+
+def _runs_on_tensor_cores(op: Product) -> bool:
+    return (
+        op.is_static
+        and all(value.type.size for value in (*op.operands, op.result))
+        and all(_is_tensor_core_type(operand.dtype) for operand in op.operands)
+    )
+
+
+def _is_tensor_core_type(dtype: DType) -> bool:
+    return dtype in HALF_TYPES or (bit_width(dtype) == 8 and has_zero(dtype))
+
+
+def _is_depthwise(op: Product) -> bool:
+    """Each output reads one channel, so there is no matrix product to align."""
+    is_grouped = isinstance(op, Convolution) and op.is_grouped
+    return is_grouped and any(side.size == 1 for side in sides_of(op))
+
+
+def _growth(op: Product, plan: Plan) -> float:
+    pairs = zip(tensors(op), padded_shapes(op, plan), strict=True)
+    return max(tensor.type.with_shape(shape).size / tensor.type.size for tensor, shape in pairs)
+
+
+def describe(plan: Plan) -> str:
+    return " and ".join(f"the {side.name} from {side.size} to {n}" for side, n in plan.items())
