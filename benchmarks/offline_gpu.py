@@ -14,8 +14,8 @@ from jax._src import xla_bridge
 from jax._src.lib import xla_client
 from jax.extend.backend import get_compile_options
 
-from stablehlo_passes.ir import reading
-from stablehlo_passes.target import Version
+from stablehlo_passes.framework.target import Version
+from stablehlo_passes.io import reading
 
 _SHARED_KIB = {80: 164, 90: 228, 100: 228}
 """The shared memory of a core, by the architecture."""

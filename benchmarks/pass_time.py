@@ -16,9 +16,10 @@ import jax
 from jaxlib.mlir import ir
 
 from benchmarks.workloads import WORKLOADS
-from stablehlo_passes.ir import Module, reading
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Module
+from stablehlo_passes.pipelines import run_pipeline
 
 
 def training_step(layers: int) -> str:

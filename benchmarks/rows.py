@@ -15,7 +15,7 @@ from benchmarks.aliases import Call, Tree
 from benchmarks.results_file import BY_HAND, FROZEN, OURS, STOCK, Measurement, Verdict
 from benchmarks.workloads import Workload
 from stablehlo_passes.checking.comparison import compare_with_precise_run
-from stablehlo_passes.runtime.freezing import Frozen
+from stablehlo_passes.runtime.freezing.frozen import Frozen
 from stablehlo_passes.runtime.optimizing import Optimized
 from stablehlo_passes.runtime.timing import time_interleaved
 

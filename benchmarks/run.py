@@ -24,9 +24,9 @@ from benchmarks.aliases import Call
 from benchmarks.results_file import BY_HAND, Environment, Measurement
 from benchmarks.rows import Row
 from benchmarks.workloads import WORKLOADS
+from stablehlo_passes import pipelines
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.passes import registry
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
 
 PROGRAMS_PER_ROW = 4
 """Stock, ours, by hand and in f32, as most rows have."""
@@ -65,7 +65,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def ablations() -> dict[str, str]:
-    steps = registry.default(Target.parse("cuda"))
+    steps = pipelines.default(Target.parse("cuda"))
     lowered_by = {step.lowers: step.name for step in steps}
     return {
         f"without {name}": ",".join(

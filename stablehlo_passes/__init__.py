@@ -5,13 +5,13 @@ The names in `__all__` are the public interface. Submodules are internal and may
 
 import jax  # noqa: F401  (It quiets XLA's log, but only if it is imported before jaxlib.)
 
-from stablehlo_passes.cudnn.handler import registration as _registration
+from stablehlo_passes.backends.cudnn.handler import registration as _registration
 from stablehlo_passes.errors import Error
-from stablehlo_passes.report import Report
-from stablehlo_passes.runtime.freezing import freeze
-from stablehlo_passes.runtime.optimizing import optimize
-from stablehlo_passes.runtime.rewriting import rewrite
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.runtime.freezing.frozen import Frozen, freeze
+from stablehlo_passes.runtime.optimizing import Optimized, optimize
+from stablehlo_passes.runtime.rewriting import Rewritten, rewrite
 
-__all__ = ["Error", "Report", "freeze", "optimize", "rewrite"]
+__all__ = ["Error", "Frozen", "Optimized", "Report", "Rewritten", "freeze", "optimize", "rewrite"]
 
 _registration.register_targets()

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from stablehlo_passes import pipelines
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import OpPass, Pass, PassContext, option
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Op, Value, ops
 from stablehlo_passes.ir.precision import Rounding
-from stablehlo_passes.passes import pipeline_text
-from stablehlo_passes.passes.base import OpPass, Pass, PassContext, option
-from stablehlo_passes.passes.fold_bf16_conversions import Bf16Support, FoldBf16Conversions
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.passes.plugins import register
-from stablehlo_passes.report import Report
-from stablehlo_passes.target import Target
+from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
+from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support
+from stablehlo_passes.pipelines import register, run_pipeline
 
 __all__ = [
     "Bf16Support",
@@ -36,7 +36,7 @@ def mlir_pass(
 ) -> Callable[[Any, Any], None]:
     """A pipeline in the form that `add` of an MLIR `PassManager` for modules takes."""
     resolved = Target.parse(target)
-    pipeline_text.parse(pipeline, resolved)
+    pipelines.parse(pipeline, resolved)
 
     def stablehlo_passes(operation: Any, _pass: Any) -> None:
         report = run_pipeline(Module.of_operation(operation), pipeline, resolved)

@@ -6,7 +6,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from stablehlo_passes.cudnn.handler.registration import has_cuda_plugin
+from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.config.jax_platforms == "cpu":
@@ -24,7 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def fake_passes(monkeypatch):
     """Registers the fake passes, and gives the one that records."""
-    from stablehlo_passes.passes.registry import PASSES
+    from stablehlo_passes.pipelines import PASSES
     from tests.fake_passes import Crash, Record, SineToCosine
 
     for cls in (Crash, Record, SineToCosine):

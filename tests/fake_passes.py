@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.ir import writing
+from stablehlo_passes.framework.passes import OpPass, Pass, option
+from stablehlo_passes.io import writing
 from stablehlo_passes.ir.ops import Elementwise
-from stablehlo_passes.passes.base import OpPass, Pass, option
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from stablehlo_passes.ir import reading, types
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import types
 from stablehlo_passes.runtime.execution import execute
 
 MARKS_UNREDUCED = jax.__version_info__ < (0, 12)

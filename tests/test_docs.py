@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stablehlo_passes.passes import reference
+from stablehlo_passes.cli import reference
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -54,7 +54,7 @@ def test_commands(page):
 
 
 def test_the_pass_reference_is_current():
-    advice = "run: python -m stablehlo_passes.passes.reference > docs/passes.md"
+    advice = "run: python -m stablehlo_passes.cli.reference > docs/passes.md"
     assert (DOCS / "passes.md").read_text() == f"{reference.as_markdown()}\n", advice
 
 

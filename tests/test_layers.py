@@ -5,36 +5,68 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "stablehlo_passes"
 LAYERS = [
+    "errors",
     "ir",
+    "io",
     "analysis",
+    "framework",
     "composites",
-    "cudnn",
+    "recognition",
     "backends",
     "passes",
+    "pipelines",
     "checking",
     "runtime",
     "cli",
+    # The ways in.
+    "extend",
+    "__init__",
+    "__main__",
 ]
-LEVELS = {folder: level for level, folder in enumerate(LAYERS)}
+
+
+def files():
+    return {p.relative_to(PACKAGE): ast.parse(p.read_text()) for p in PACKAGE.rglob("*.py")}
+
+
+def layer_of(path):
+    return path.parts[0].removesuffix(".py")
 
 
 def imports():
     """Pairs of a file and a dotted name that it imports."""
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+    for path, tree in files().items():
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path.relative_to(PACKAGE), prefix + x.name) for x in node.names)
+                yield from ((path, prefix + x.name) for x in node.names)
+
+
+def test_every_folder_and_file_at_the_top_is_a_layer():
+    assert set(map(layer_of, files())) == set(LAYERS)
 
 
 def test_imports_point_down():
     for path, name in imports():
-        if name.startswith("stablehlo_passes.") and path.parts[0] in LEVELS:
-            assert LEVELS.get(name.split(".")[1], 0) <= LEVELS[path.parts[0]], (path, name)
+        if name.startswith("stablehlo_passes."):
+            assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer_of(path)), (path, name)
 
 
-def test_only_ir_imports_the_bindings():
-    assert {path.parts[0] for path, name in imports() if name.startswith("jaxlib.mlir")} == {"ir"}
+def test_no_pass_imports_another():
+    for path, name in imports():
+        if layer_of(path) == "passes" and name.startswith("stablehlo_passes.passes."):
+            assert name.split(".")[2] == path.parts[1], (path, name)
+
+
+def test_no_package_defines_anything_itself():
+    for path, tree in files().items():
+        definitions = [x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef | ast.ClassDef)]
+        assert path.name != "__init__.py" or not definitions, path
+
+
+def test_only_ir_and_io_import_the_bindings():
+    importers = {layer_of(path) for path, name in imports() if name.startswith("jaxlib.mlir")}
+    assert importers == {"ir", "io"}
 
 
 def test_one_file_imports_jax_s_internals():

@@ -3,9 +3,8 @@ import random
 import pytest
 
 from stablehlo_passes.errors import PipelineError
-from stablehlo_passes.passes.pipeline_text import parse
-from stablehlo_passes.passes.registry import PASSES
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.pipelines import PASSES, parse
 from tests.fake_passes import Crash, Record
 
 CPU, H100 = Target("cpu"), Target("cuda", 90)

@@ -7,14 +7,13 @@ from collections import Counter
 import pytest
 
 from stablehlo_passes import Report
-from stablehlo_passes.ir import reading, writing
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.ops import Convolution, Dot
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.passes.registry import PASSES, PIPELINES
+from stablehlo_passes.pipelines import PASSES, PIPELINES, run_pipeline
 from stablehlo_passes.runtime import arguments, execution
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
-from stablehlo_passes.target import Target
 from tests.random_programs import MESHES, random_module
 
 H100 = Target("cuda", 90)

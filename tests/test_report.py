@@ -3,8 +3,8 @@ import json
 import pytest
 
 from stablehlo_passes import Error, Report
+from stablehlo_passes.framework.report import Entry
 from stablehlo_passes.ir import Source
-from stablehlo_passes.report import Entry
 
 HERE = Source("model.py", 7, 3)
 REPORT = Report(

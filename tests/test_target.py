@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from stablehlo_passes import Error
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
 
 
 @pytest.mark.parametrize("text", ["cpu", "cuda:sm_80", "cuda:sm_100"])

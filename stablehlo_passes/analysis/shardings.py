@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.io.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir import Module, Op, Value, sharding
 from stablehlo_passes.ir.ops import Function, While
-from stablehlo_passes.ir.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir.sharding import Mesh, MeshAxis, Sharding
 
 

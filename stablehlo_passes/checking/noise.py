@@ -16,16 +16,17 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from stablehlo_passes.ir import Block, Module, Op, Rewriter, TensorType, Value, limits
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import limits
+from stablehlo_passes.ir import Block, Module, Op, Rewriter, TensorType, Value
 from stablehlo_passes.ir.ops import Convert, called_function, main_of
 from stablehlo_passes.ir.precision import Origin, Rounding, epsilon, has_type, uses_tf32
 from stablehlo_passes.ir.sharding import ShardMap, mentions_reduction
 from stablehlo_passes.ir.types import F16, F32, F64, HALF_TYPES, I32, DType, holds
 from stablehlo_passes.ir.widening import widen
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.report import Report
-from stablehlo_passes.target import Target
+from stablehlo_passes.pipelines import run_pipeline
 
 SEED = TensorType((), I32)
 EXAGGERATION = 3

@@ -7,7 +7,7 @@ from stablehlo_passes.cli.diagnostics import print_error
 from stablehlo_passes.cli.jobs import Job, read_jobs
 from stablehlo_passes.cli.options import add_argument_options, add_common_options
 from stablehlo_passes.errors import Error, MismatchError
-from stablehlo_passes.report import Report
+from stablehlo_passes.framework.report import Report
 from stablehlo_passes.runtime.checking import Baseline
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stablehlo_passes.errors import Error
-from stablehlo_passes.report import Report
+from stablehlo_passes.framework.report import Report
 
 _LOCATED_ERROR = re.compile(r"(.*?)(?::(\d+):(\d+))?: error: (.*)", re.DOTALL)
 _NEXT_ERROR = re.compile(r"\n(?=.*: error: )")

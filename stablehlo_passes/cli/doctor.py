@@ -9,17 +9,17 @@ from typing import Any
 
 import jax
 
-from stablehlo_passes import cache_folder
 from stablehlo_passes.backends.cudnn import versions
-from stablehlo_passes.cudnn.handler import registration
+from stablehlo_passes.backends.cudnn.handler import registration
 from stablehlo_passes.errors import PipelineError
+from stablehlo_passes.framework.target import Target, allows_tf32, spelled
+from stablehlo_passes.framework.trials import Sample
+from stablehlo_passes.io import cache_folder
 from stablehlo_passes.runtime.first_use import verdicts
 from stablehlo_passes.runtime.first_use.device import Device, device_for, local_gpus
 from stablehlo_passes.runtime.first_use.kinds import KINDS
 from stablehlo_passes.runtime.first_use.trial import verdict_on
 from stablehlo_passes.runtime.first_use.verdicts import Outcome
-from stablehlo_passes.target import Target, allows_tf32, spelled
-from stablehlo_passes.trials import Sample
 
 _NOT_USED = "not used"
 _ADVICE = {

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import formats
-from stablehlo_passes.whole_files import draft_of
+from stablehlo_passes.io import formats
+from stablehlo_passes.io.whole_files import draft_of
 
 SEPARATOR = b"// -----"
 _SEPARATOR_LINE = re.compile(rb"^%s[ \t\r]*$" % SEPARATOR, re.MULTILINE)

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 import jax
 
 from stablehlo_passes.cli import files
-from stablehlo_passes.ir import Module, reading
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.passes.pipeline import run_on_a_copy
-from stablehlo_passes.report import Report
+from stablehlo_passes.pipelines import run_on_a_copy
 from stablehlo_passes.runtime import arguments, execution
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.loading import load
 from stablehlo_passes.runtime.runnable import check_runnable
-from stablehlo_passes.target import Target
 
 _MAX_CPU_DEVICES = 256
 

@@ -9,7 +9,8 @@ from stablehlo_passes.cli import bench, check, doctor, opt, run
 from stablehlo_passes.cli.diagnostics import print_error
 from stablehlo_passes.cli.options import Parser
 from stablehlo_passes.errors import Error
-from stablehlo_passes.passes import plugins
+from stablehlo_passes.framework import plugins
+from stablehlo_passes.pipelines import register
 
 COMMANDS = {"opt": opt, "check": check, "run": run, "bench": bench, "doctor": doctor}
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = _parse(sys.argv[1:] if argv is None else list(argv))
         for path in getattr(options, "load_pass_plugin", ()):
-            plugins.load_file(path)
+            plugins.load_file(path, register)
         status: int = COMMANDS[options.command].main(options)
         sys.stdout.flush()
     except Error as error:

@@ -6,18 +6,18 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from stablehlo_passes.cli import diagnostics, files
+from stablehlo_passes import pipelines
+from stablehlo_passes.cli import diagnostics, files, reference
 from stablehlo_passes.cli.options import add_common_options
 from stablehlo_passes.errors import Error, PipelineError
-from stablehlo_passes.ir import writing
-from stablehlo_passes.ir.formats import Format
-from stablehlo_passes.passes import pipeline_text, reference
-from stablehlo_passes.passes.base import Pass
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.report import Report
+from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
+from stablehlo_passes.io.formats import Format
+from stablehlo_passes.pipelines import run_pipeline
 from stablehlo_passes.runtime.loading import Loaded, load, with_gradients
 from stablehlo_passes.runtime.rewriting import Rewritten
-from stablehlo_passes.target import Target
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     if options.emit_bytecode and options.split_input_file:
         raise PipelineError("the parts of a split file can only be written as text")
     target = Target.parse(options.target)
-    pipeline_text.parse(options.pipeline, target)  # Fail before waiting for standard input.
+    pipelines.parse(options.pipeline, target)  # Fail before waiting for standard input.
 
     results, failed = _rewrite_parts(options)
     report = Report(options.pipeline, results[0].report.target if results else str(target))

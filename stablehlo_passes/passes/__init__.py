@@ -1,1 +1,1 @@
-"""The passes, and the pipelines that run them."""
+"""The built-in passes, each in a file or a folder of its own."""

@@ -7,8 +7,8 @@
 
 from dataclasses import dataclass
 
+from stablehlo_passes.framework.passes import OpPass, PassContext
 from stablehlo_passes.ir.ops import ConvDims, Convolution
-from stablehlo_passes.passes.base import OpPass, PassContext
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ from stablehlo_passes.backends.cudnn.attention.samples import AttentionSample
 from stablehlo_passes.composites.attention import ops
 from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Composite, Dot, called_function
 from stablehlo_passes.ir.precision import Rounding
-from stablehlo_passes.passes.base import Pass, PassContext
-from stablehlo_passes.target import Target
 
 
 @dataclass(frozen=True)

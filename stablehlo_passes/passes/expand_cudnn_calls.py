@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.backends.cudnn.attention import expansion as attention
-from stablehlo_passes.cudnn.batch_norm import expansion as batch_norm
+from stablehlo_passes.backends.cudnn.batch_norm import expansion as batch_norm
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import OpPass, PassContext
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import CustomCall
-from stablehlo_passes.passes.base import OpPass, PassContext
 
 Expansion = Callable[[CustomCall, Builder], Sequence[Value]]
 

@@ -15,11 +15,11 @@ import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.errors import decline_if_any
+from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.ops import Scatter, ShardingConstraint
 from stablehlo_passes.ir.sharding import only_places, unconstrained
 from stablehlo_passes.ir.types import I32, Array
-from stablehlo_passes.passes.base import Pass, PassContext
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from stablehlo_passes.cache_folder import cache_folder
-from stablehlo_passes.whole_files import draft_of
+from stablehlo_passes.io.cache_folder import cache_folder
+from stablehlo_passes.io.whole_files import draft_of
 
 
 def environment(device: Any) -> list[str]:

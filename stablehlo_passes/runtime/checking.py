@@ -11,9 +11,10 @@ from jax.core import Tracer
 from stablehlo_passes.checking.comparison import Reference, compare
 from stablehlo_passes.checking.noise import SEED, NoiseModel
 from stablehlo_passes.checking.verdicts import Comparison
-from stablehlo_passes.ir import Module, reading
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array, DType
-from stablehlo_passes.report import Report
 from stablehlo_passes.runtime import primitive
 from stablehlo_passes.runtime.execution import Program
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu

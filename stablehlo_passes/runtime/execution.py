@@ -11,10 +11,11 @@ from jax.extend import backend as jax_backend
 from jax.extend.sharding import GSPMDSharding
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import Module, TensorType, reading, writing
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading, writing
+from stablehlo_passes.ir import Module, TensorType
 from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.target import Target
 
 _DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 

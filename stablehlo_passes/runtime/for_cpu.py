@@ -1,11 +1,11 @@
 """Lets a CPU run a module that is meant for a GPU."""
 
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Rewriter
 from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
 from stablehlo_passes.ir.ops import Convolution
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.target import Target
+from stablehlo_passes.pipelines import run_pipeline
 
 
 def adapt_for_cpu(module: Module, *, fence_convolutions: bool = False) -> int:

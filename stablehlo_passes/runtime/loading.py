@@ -10,10 +10,11 @@ import jax
 from jax.export import Exported
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import Module, formats, reading, writing
-from stablehlo_passes.ir.formats import Format
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import formats, reading, writing
+from stablehlo_passes.io.formats import Format
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime import jax_internals
-from stablehlo_passes.target import Target
 
 
 @dataclass(frozen=True)

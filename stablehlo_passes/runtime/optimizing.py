@@ -10,11 +10,11 @@ import jax
 
 from stablehlo_passes.checking.verdicts import Comparison
 from stablehlo_passes.errors import InputError, MismatchError
-from stablehlo_passes.report import Report
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.runtime import jax_internals, wrapping
 from stablehlo_passes.runtime.checking import JitBaseline
 from stablehlo_passes.runtime.policy import Policy
-from stablehlo_passes.target import Target
 
 
 class Optimized:

@@ -8,17 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from stablehlo_passes import pipelines
 from stablehlo_passes.errors import Error, RequirementError
-from stablehlo_passes.ir import Module, writing
-from stablehlo_passes.passes import pipeline_text
-from stablehlo_passes.passes.pipeline import run_on_a_copy, run_pipeline
-from stablehlo_passes.passes.registry import PASSES
-from stablehlo_passes.report import Entry, Report
+from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
+from stablehlo_passes.ir import Module
+from stablehlo_passes.pipelines import PASSES, run_on_a_copy, run_pipeline
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.primitive import Forward, Site
-from stablehlo_passes.runtime.tuning import tune
-from stablehlo_passes.target import Target
+from stablehlo_passes.runtime.tuning.tuner import tune
 
 
 class Policy:
@@ -48,9 +48,9 @@ class Policy:
         # Nothing here may start JAX's devices: a decorator can run before jax.distributed does.
         if target is not None:
             Target.as_stated(target)
-        pipeline_text.parse(pipeline, Target.parse("cuda:sm_90"))
+        pipelines.parse(pipeline, Target.parse("cuda:sm_90"))
         for name in self.require:
-            pipeline_text.pass_named(str(name))
+            pipelines.pass_named(str(name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self.pipeline, self.target, self.require, self.fallback, self.tune

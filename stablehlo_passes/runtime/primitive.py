@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
-from stablehlo_passes.ir import Module, outlining, reading
+from stablehlo_passes.io import outlining, reading
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime import guards, jax_internals
 
 

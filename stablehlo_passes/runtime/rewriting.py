@@ -6,9 +6,9 @@ from typing import Any
 from jax.export import Exported
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import writing
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.report import Report
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.io import writing
+from stablehlo_passes.pipelines import run_pipeline
 from stablehlo_passes.runtime.loading import Loaded, load
 
 

@@ -3,7 +3,8 @@
 import os
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import Module, Op, effects, limits
+from stablehlo_passes.io import limits
+from stablehlo_passes.ir import Module, Op, effects
 from stablehlo_passes.ir.ops import Constant, called_function, main_of
 
 

@@ -16,11 +16,11 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from stablehlo_passes.cache_folder import cache_folder
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io.cache_folder import cache_folder
+from stablehlo_passes.pipelines import PASSES
 from stablehlo_passes.runtime import primitive
 from stablehlo_passes.runtime.policy import Policy
-from stablehlo_passes.target import Target
 
 Function = Callable[..., Any]
 

@@ -8,9 +8,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.ir import Rewriter, reading
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.ir.constants import compact
-from stablehlo_passes.passes.simplify import simplify
 from tests.support import lower
 
 

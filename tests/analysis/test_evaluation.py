@@ -17,7 +17,7 @@ from jax import lax
 from stablehlo_passes.analysis.evaluation import Budget, Evaluator
 from stablehlo_passes.analysis.evaluation.numbers import convert, kind, precise
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.ir import reading
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir.types import ELEMENT_TYPES, bit_width
 from tests.support import lower, lowered_for_cuda, run
 

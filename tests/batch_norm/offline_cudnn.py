@@ -8,10 +8,15 @@ import json
 import sys
 from unittest import mock
 
-from stablehlo_passes.cudnn.batch_norm.calls import DATA_TYPES, Activation, BatchNormCall, Kind
-from stablehlo_passes.cudnn.batch_norm.graphs import graph_of
-from stablehlo_passes.cudnn.handler.backend import Descriptor
-from stablehlo_passes.cudnn.handler.enums import CUDNN
+from stablehlo_passes.backends.cudnn.batch_norm.calls import (
+    DATA_TYPES,
+    Activation,
+    BatchNormCall,
+    Kind,
+)
+from stablehlo_passes.backends.cudnn.batch_norm.graphs import graph_of
+from stablehlo_passes.backends.cudnn.handler.backend import Descriptor
+from stablehlo_passes.backends.cudnn.handler.enums import CUDNN
 from stablehlo_passes.ir import TensorType
 from tests.cudnn import stand_ins
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes.cudnn.batch_norm.calls import Kind
-from stablehlo_passes.cudnn.handler import building, plans
-from stablehlo_passes.cudnn.handler.enums import CUDNN
+from stablehlo_passes.backends.cudnn.batch_norm.calls import Kind
+from stablehlo_passes.backends.cudnn.handler import building, plans
+from stablehlo_passes.backends.cudnn.handler.enums import CUDNN
 from tests.batch_norm import modules
 from tests.support import run
 

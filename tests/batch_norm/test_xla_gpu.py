@@ -8,8 +8,8 @@ import pytest
 
 import stablehlo_passes as shp
 from benchmarks import offline_gpu
-from stablehlo_passes.cudnn.batch_norm.calls import Kind
-from stablehlo_passes.cudnn.handler.registration import register
+from stablehlo_passes.backends.cudnn.batch_norm.calls import Kind
+from stablehlo_passes.backends.cudnn.handler.registration import register
 from tests.batch_norm import modules
 
 pytestmark = pytest.mark.xla_gpu

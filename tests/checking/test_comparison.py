@@ -10,9 +10,10 @@ import pytest
 import stablehlo_passes as shp
 from stablehlo_passes import extend
 from stablehlo_passes.checking import comparison, distances
-from stablehlo_passes.ir import reading, types
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import types
 from stablehlo_passes.ir.widening import widen
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.pipelines import PASSES
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.execution import execute
 from tests.support import lower, normal, relative_error

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.pipelines import PASSES
 from tests.checking import steps
 from tests.checking.faults import BACKWARD_FAULTS, FAULTS, FORWARD_FAULTS, PlantFaults
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes.ir import formats, reading, writing
-from stablehlo_passes.ir.formats import Format
+from stablehlo_passes.io import formats, reading, writing
+from stablehlo_passes.io.formats import Format
 from tests.cli.samples import WAVES
 
 X = np.float32([0.5, 1, 2])

@@ -3,7 +3,7 @@
 import pytest
 from jaxlib.mlir import ir as mlir
 
-from stablehlo_passes.ir import reading, writing
+from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.graph import Module
 
 T = "tensor<i32>"

@@ -104,7 +104,7 @@ def test_the_output_is_written_whole_or_not_at_all(command, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("stablehlo_passes.ir.writing.print_text", fill_the_disk)
+        patch.setattr("stablehlo_passes.io.writing.print_text", fill_the_disk)
         assert "No space left" in command("opt", path, "-o", path).err
     assert path.read_text() == WAVES
 

@@ -7,9 +7,8 @@ from jaxlib.mlir.passmanager import PassManager
 
 import stablehlo_passes as shp
 from stablehlo_passes import extend
-from stablehlo_passes.ir import reading
-from stablehlo_passes.passes import plugins
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.io import reading
+from stablehlo_passes.pipelines import PASSES, all_passes
 from tests.cli.samples import WAVES
 from tests.support import lower
 
@@ -21,7 +20,7 @@ X = np.float32([1, 2, 3])
 def forget_plugins():
     yield
     PASSES.pop("divide-to-multiply", None)
-    plugins._load_installed.cache_clear()
+    all_passes.cache_clear()
 
 
 def test_a_plugin_file(command):
@@ -41,7 +40,7 @@ def install(folder, monkeypatch, entry_point):
     (metadata / "METADATA").write_text("Name: my-passes\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text(f"[stablehlo_passes.passes]\nmine = {entry_point}\n")
     monkeypatch.syspath_prepend(folder)
-    plugins._load_installed.cache_clear()
+    all_passes.cache_clear()
 
 
 @pytest.mark.parametrize("entry_point", ["my_passes", "my_passes:DivideToMultiply"])

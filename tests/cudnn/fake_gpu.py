@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import jax
 
-from stablehlo_passes.ir import reading, writing
+from stablehlo_passes.io import reading, writing
 from stablehlo_passes.runtime.first_use import guard, trial
 from stablehlo_passes.runtime.first_use.device import Device
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stablehlo_passes.backends.cudnn.attention.calls import CONFIG_KEY
-from stablehlo_passes.ir import reading
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir.ops import CustomCall
 from tests.support import normal
 

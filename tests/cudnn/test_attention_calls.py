@@ -20,7 +20,8 @@ from stablehlo_passes.composites.attention.description import (
     operand_layouts,
 )
 from stablehlo_passes.composites.attention.roles import Roles, Sizes, labelled
-from stablehlo_passes.ir import Builder, TensorType, reading, writing
+from stablehlo_passes.io import reading, writing
+from stablehlo_passes.ir import Builder, TensorType
 from tests.passes.attention.support import skip_without_score_mod
 from tests.support import normal, relative_error, run
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes import determinism
 from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.backends.cudnn.attention import calls, support
 from stablehlo_passes.backends.cudnn.attention.samples import AttentionSample, every_kind
 from stablehlo_passes.composites.attention.roles import Sizes
-from stablehlo_passes.ir import writing
+from stablehlo_passes.framework import determinism
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
 from stablehlo_passes.ir.types import BF16, F16
 from stablehlo_passes.runtime.first_use.trial import module_of
-from stablehlo_passes.target import Target
 from tests.cudnn.layers import attend, calls_in, tokens, training
 from tests.cudnn.offline_compiler import OfflineCompiler, Refused
 from tests.support import lower, normal

@@ -19,11 +19,11 @@ from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.backends.cudnn.attention.calls import BACKWARD_WITH_BIAS
 from stablehlo_passes.backends.cudnn.attention.samples import AttentionSample
 from stablehlo_passes.composites.attention.roles import Sizes
-from stablehlo_passes.ir import writing
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
 from stablehlo_passes.runtime.first_use import device, guard, trial
 from stablehlo_passes.runtime.first_use.kinds import KINDS
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
-from stablehlo_passes.target import Target
 from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, calls_in, tokens, training
 from tests.support import normal, relative_error

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from stablehlo_passes.ir import Source, attributes, reading
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Source, attributes
 from stablehlo_passes.ir.attributes import Assembly
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from stablehlo_passes.ir import constants, reading, types
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import constants, types
 from stablehlo_passes.ir.ops import Constant
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.ir import Rewriter, TensorType, reading, types, writing
+from stablehlo_passes.io import reading, writing
+from stablehlo_passes.ir import Rewriter, TensorType, types
 from tests.support import run
 
 TEXT = """

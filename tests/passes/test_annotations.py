@@ -12,10 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stablehlo_passes as shp
-from stablehlo_passes.ir import reading, writing
-from stablehlo_passes.passes.pipeline import run_pipeline
-from stablehlo_passes.passes.registry import PASSES
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading, writing
+from stablehlo_passes.pipelines import PASSES, run_pipeline
 from tests import annotating
 from tests.passes.products import conv, integers
 from tests.support import lower, relative_error

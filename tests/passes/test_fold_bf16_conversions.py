@@ -4,11 +4,11 @@ from jax import lax
 
 import stablehlo_passes as shp
 from stablehlo_passes.extend import Bf16Support, FoldBf16Conversions
-from stablehlo_passes.ir import reading, writing
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.running import run_pass
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.types import BF16
-from stablehlo_passes.passes.pipeline import run_pass
-from stablehlo_passes.report import Report
-from stablehlo_passes.target import Target
 from tests.support import lower, normal, relative_error, run
 
 A, B = normal((8, 8), seed=1), normal((8, 8), seed=2)

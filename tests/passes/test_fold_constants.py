@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import stablehlo_passes as shp
-from stablehlo_passes.ir import reading
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir.ops import Constant
 from tests.support import lower, normal, run
 

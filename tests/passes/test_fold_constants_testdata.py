@@ -8,7 +8,7 @@ import pytest
 
 import stablehlo_passes as shp
 from stablehlo_passes.analysis.evaluation.numbers import precise, total_order
-from stablehlo_passes.ir import reading
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir.ops import Constant, CustomCall
 
 FOLDER = os.environ.get("STABLEHLO_TESTDATA")

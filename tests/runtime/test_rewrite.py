@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes.ir import reading, writing
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.io import reading, writing
+from stablehlo_passes.pipelines import PASSES
 from tests.support import normal, relative_error, run
 
 X = np.float32([0.5, 1, 2])
@@ -50,7 +50,9 @@ def test_an_exported_keeps_its_signature_and_its_gradient_is_rewritten():
 
 
 def test_an_exported_for_the_cpu_is_rewritten_for_the_cpu(monkeypatch):
-    monkeypatch.setattr("stablehlo_passes.target.Target.of_device", lambda _: pytest.fail())
+    monkeypatch.setattr(
+        "stablehlo_passes.framework.target.Target.of_device", lambda _: pytest.fail()
+    )
     assert shp.rewrite(export(jnp.sin, X, platforms=["cpu", "cuda"])).report.target == "cpu"
 
 

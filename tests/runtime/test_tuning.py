@@ -10,7 +10,7 @@ import pytest
 
 import stablehlo_passes as shp
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.ir import writing
+from stablehlo_passes.io import writing
 from stablehlo_passes.runtime import timing
 from stablehlo_passes.runtime.execution import Program
 from stablehlo_passes.runtime.timing import Timing

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
-from stablehlo_passes.passes.registry import PASSES
+from stablehlo_passes.pipelines import PASSES
 from tests.fake_passes import SineToCosine
 
 X = np.float32([0.5, 1, 2])

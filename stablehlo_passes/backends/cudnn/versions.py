@@ -5,9 +5,9 @@ import os
 from functools import cache
 from importlib import metadata
 
-from stablehlo_passes.cudnn.handler.backend import LIBRARY
-from stablehlo_passes.cudnn.handler.registration import has_cuda_plugin
-from stablehlo_passes.target import Target, Version
+from stablehlo_passes.backends.cudnn.handler.backend import LIBRARY
+from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
+from stablehlo_passes.framework.target import Target, Version
 
 _OLDEST_THAT_JAX_ALLOWS = (9, 8)
 _ASSUMED_WITHOUT_A_PLUGIN = (9, 24)

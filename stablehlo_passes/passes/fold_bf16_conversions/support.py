@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stablehlo_passes.target import Target
+from stablehlo_passes.framework.target import Target
 
 
 @dataclass(frozen=True)

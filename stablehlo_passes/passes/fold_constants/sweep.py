@@ -11,11 +11,11 @@ from stablehlo_passes.analysis.evaluation import (
     is_exact,
 )
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Op, Source, Value
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Broadcast, Constant, Iota
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.passes.base import PassContext
 from stablehlo_passes.passes.fold_constants import literals
 from stablehlo_passes.passes.fold_constants.groups import (
     MIN_WEIGHT_ELEMENTS,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.target import Target, allows_tf32
 from stablehlo_passes.ir import Value, sharding
 from stablehlo_passes.ir.ops import Convolution, Dims, Dot, Product, ShardingConstraint
 from stablehlo_passes.ir.precision import uses_tf32
@@ -16,7 +17,6 @@ from stablehlo_passes.passes.pad_for_tensor_cores.sides import (
     sides_of,
     tensors,
 )
-from stablehlo_passes.target import Target, allows_tf32
 
 Plan = dict[Side, int]
 """The new size of each side that is to be padded."""

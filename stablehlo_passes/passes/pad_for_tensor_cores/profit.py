@@ -3,10 +3,10 @@
 import math
 
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir.ops import Convolution, Dims, Product
 from stablehlo_passes.ir.types import BF16, F32, HALF_TYPES, is_integer, type_name
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import tensors
-from stablehlo_passes.target import Target
 
 WIDE_MULTIPLE = 64
 """Rows of this many half-precision elements start on a 128-byte cache line."""

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Iterable
 
 from stablehlo_passes.analysis.axes import Axes, Labelled, Layout, elementwise_operands
-from stablehlo_passes.analysis.polynomials import Polynomial
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.passes.raise_attention import formulas, reasons
 from stablehlo_passes.passes.raise_attention.factors import Factors
@@ -22,8 +21,9 @@ from stablehlo_passes.passes.raise_attention.logits import (
     Step,
     Tanh,
 )
-from stablehlo_passes.passes.raise_attention.sources import Sources, is_rounding
 from stablehlo_passes.passes.raise_attention.terms import Terms, opaque
+from stablehlo_passes.recognition.polynomials import Polynomial
+from stablehlo_passes.recognition.sources import Sources, is_rounding
 
 
 class Chain:

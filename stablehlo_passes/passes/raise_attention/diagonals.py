@@ -17,7 +17,7 @@ from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Compare, Convert, Elementwise
 from stablehlo_passes.ir.types import F64, Array, DType, is_float, is_integer
-from stablehlo_passes.passes.raise_attention.sources import Sources
+from stablehlo_passes.recognition.sources import Sources
 
 _MAX_REACH = 32
 _MAX_WORK = 1 << 30

@@ -13,11 +13,11 @@ from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.types import F32, DType
 from stablehlo_passes.passes.raise_attention import local
 from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.expressions import Narrowing
 from stablehlo_passes.passes.raise_attention.factors import Factors
 from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Multiply, Tanh
 from stablehlo_passes.passes.raise_attention.matching import Match, gradient_layouts
 from stablehlo_passes.passes.raise_attention.plan import BuiltStep, Plan, Times
+from stablehlo_passes.recognition.expressions import Narrowing
 
 Shards = Mapping[Labelled, Labelled]
 

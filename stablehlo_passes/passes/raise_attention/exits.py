@@ -12,7 +12,7 @@ from stablehlo_passes.ir.ops import Convert, Reduce, ShardingConstraint
 from stablehlo_passes.ir.types import F32, DType
 from stablehlo_passes.passes.raise_attention.factors import Factors
 from stablehlo_passes.passes.raise_attention.logits import Step
-from stablehlo_passes.passes.raise_attention.sources import Sources
+from stablehlo_passes.recognition.sources import Sources
 
 
 class Kind(enum.Enum):

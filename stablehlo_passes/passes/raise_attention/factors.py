@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from stablehlo_passes.analysis.axes import Axis, Labelled
-from stablehlo_passes.analysis.polynomials import Monomial, Polynomial, Sum, Symbol
+from stablehlo_passes.recognition.polynomials import Monomial, Polynomial, Sum, Symbol
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, common
-from stablehlo_passes.analysis.polynomials import Polynomial, Symbol
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.passes.raise_attention.factors import Factors
+from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from stablehlo_passes.analysis import axes
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Compare, Convert, Reduce
 from stablehlo_passes.ir.types import BOOL
-from stablehlo_passes.passes.raise_attention.sources import Sources
+from stablehlo_passes.recognition.sources import Sources
 
 _MAX_REACH = 16
 

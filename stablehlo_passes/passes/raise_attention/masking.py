@@ -18,7 +18,6 @@ from stablehlo_passes.composites.attention.description import HIDING, EmptyRows
 from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir.types import F64, Array, DType
-from stablehlo_passes.passes.raise_attention.expressions import Expressions
 from stablehlo_passes.passes.raise_attention.known_masks import KnownMasks, known_masks
 from stablehlo_passes.passes.raise_attention.logits import (
     Bias,
@@ -29,7 +28,8 @@ from stablehlo_passes.passes.raise_attention.logits import (
     after_step,
 )
 from stablehlo_passes.passes.raise_attention.outcomes import Condition, Outcomes
-from stablehlo_passes.passes.raise_attention.sources import Sources
+from stablehlo_passes.recognition.expressions import Expressions
+from stablehlo_passes.recognition.sources import Sources
 
 _ABSORBING_SPACING = 4
 

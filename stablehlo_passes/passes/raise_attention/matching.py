@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Labelled, Layout
-from stablehlo_passes.analysis.polynomials import Symbol
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.composites.attention.description import EmptyRows, Form, Options
 from stablehlo_passes.composites.attention.roles import Roles, smallest
@@ -19,7 +18,6 @@ from stablehlo_passes.ir.types import BF16, F16, F32, HALF_TYPES, DType, type_na
 from stablehlo_passes.passes.raise_attention import exits, reasons
 from stablehlo_passes.passes.raise_attention.assignment import assign_roles
 from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.expressions import Expressions
 from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY, Factors
 from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting
 from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Step, Tanh
@@ -29,9 +27,11 @@ from stablehlo_passes.passes.raise_attention.masking import (
     Masking,
     Surroundings,
 )
-from stablehlo_passes.passes.raise_attention.placement import Placement
-from stablehlo_passes.passes.raise_attention.sources import SOFTMAX_TYPES, Sources
 from stablehlo_passes.passes.raise_attention.tracing import Trace
+from stablehlo_passes.recognition.expressions import Expressions
+from stablehlo_passes.recognition.placement import Placement
+from stablehlo_passes.recognition.polynomials import Symbol
+from stablehlo_passes.recognition.sources import SOFTMAX_TYPES, Sources
 
 Objections = Callable[[Form], Iterable[str]]
 """Gives a back end's reasons against an attention."""

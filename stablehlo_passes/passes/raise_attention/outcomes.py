@@ -19,7 +19,7 @@ from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Compare
 from stablehlo_passes.ir.types import BOOL, F64, Array
-from stablehlo_passes.passes.raise_attention.expressions import Expressions
+from stablehlo_passes.recognition.expressions import Expressions
 
 _MAX_VALUES = 4
 _MAX_WORK = 1 << 30

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from stablehlo_passes.framework.target import NO_TF32, allows_tf32
 from stablehlo_passes.ir import Op, annotations, sharding
 from stablehlo_passes.ir.ops import Barrier, Call, Convert, CustomCall, Dot, While
 from stablehlo_passes.ir.types import HALF_TYPES, DType, type_name
-from stablehlo_passes.target import NO_TF32, allows_tf32
 
 UNKNOWN_GRADIENT = (
     "the backward pass is not one that the kernel computes (perhaps through a custom_vjp or a "

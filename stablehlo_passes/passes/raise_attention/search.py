@@ -7,11 +7,12 @@ from stablehlo_passes.analysis.axes import AxisPool, AxisWasSplit
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import PassContext
+from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir import Op, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Call, Dot
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.base import PassContext
 from stablehlo_passes.passes.raise_attention.concatenations import split_sink_columns
 from stablehlo_passes.passes.raise_attention.emission import Emitter
 from stablehlo_passes.passes.raise_attention.logits import Path, find_path
@@ -19,9 +20,8 @@ from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
 from stablehlo_passes.passes.raise_attention.masking import BiasForm
 from stablehlo_passes.passes.raise_attention.matching import Match, Matcher, Objections
 from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
-from stablehlo_passes.passes.raise_attention.sources import Sources
 from stablehlo_passes.passes.raise_attention.tracing import Trace
-from stablehlo_passes.passes.simplify import simplify
+from stablehlo_passes.recognition.sources import Sources
 
 T = TypeVar("T")
 

@@ -4,16 +4,17 @@ import math
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled, Layout
-from stablehlo_passes.analysis.polynomials import Polynomial, Symbol
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Compare, Convert, Dot, Elementwise, Reduce
 from stablehlo_passes.ir.types import BOOL, has_zero
-from stablehlo_passes.passes.raise_attention import formulas, products
-from stablehlo_passes.passes.raise_attention.expressions import Expressions
+from stablehlo_passes.passes.raise_attention import formulas
 from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY, Factors, Given
 from stablehlo_passes.passes.raise_attention.guards import Fact, Guards
-from stablehlo_passes.passes.raise_attention.sources import SOFTMAX_TYPES, Sources, is_rounding
+from stablehlo_passes.recognition import products
+from stablehlo_passes.recognition.expressions import Expressions
+from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
+from stablehlo_passes.recognition.sources import SOFTMAX_TYPES, Sources, is_rounding
 
 VALUE_DEPTH = "value depth"
 

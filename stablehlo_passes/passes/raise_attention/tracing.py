@@ -11,21 +11,22 @@ from typing import Any
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
-from stablehlo_passes.analysis.polynomials import Polynomial
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value, walls
 from stablehlo_passes.ir.ops import Dot, Elementwise, Reduce
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.types import F64, holds
-from stablehlo_passes.passes.raise_attention import formulas, products, reasons
+from stablehlo_passes.passes.raise_attention import formulas, reasons
 from stablehlo_passes.passes.raise_attention.chain import Chain
 from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
 from stablehlo_passes.passes.raise_attention.factors import Factors
 from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting, operands_in
 from stablehlo_passes.passes.raise_attention.guards import Guards, Subject
 from stablehlo_passes.passes.raise_attention.logits import Multiply, Path, Round
-from stablehlo_passes.passes.raise_attention.sources import Sources
 from stablehlo_passes.passes.raise_attention.terms import VALUE_DEPTH, Terms, opaque
+from stablehlo_passes.recognition import products
+from stablehlo_passes.recognition.polynomials import Polynomial
+from stablehlo_passes.recognition.sources import Sources
 
 _DEPTH = "depth"
 _MAX_OPS = 400

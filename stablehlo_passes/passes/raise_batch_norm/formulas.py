@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from stablehlo_passes.analysis.axes import Axis, Layout, flatten, size_of
-from stablehlo_passes.analysis.polynomials import Polynomial, Symbol
 from stablehlo_passes.ir import Value
+from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from functools import partial
 
 from stablehlo_passes.analysis.axes import moves_data_only
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.composites.batch_norm import BatchNorm
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.ir import Op, Value, walls
-from stablehlo_passes.ir.batch_norm import BatchNorm
 from stablehlo_passes.ir.ops import Convert, Reduce
 from stablehlo_passes.ir.types import F32, F64, DType, holds
 from stablehlo_passes.passes.raise_batch_norm.anchors import Anchor, narrowest, widens

@@ -2,9 +2,9 @@
 
 import math
 
+from stablehlo_passes.composites.batch_norm import Phase, emit_batch_norm
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, TensorType, Value
-from stablehlo_passes.ir.batch_norm import Phase, emit_batch_norm
 from stablehlo_passes.ir.ordering import early_users, in_block_order
 from stablehlo_passes.passes.raise_batch_norm.matching import Match
 from stablehlo_passes.passes.raise_batch_norm.terms import Term

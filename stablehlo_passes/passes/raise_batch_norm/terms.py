@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.polynomials import Monomial, Symbol
 from stablehlo_passes.ir import Value
 from stablehlo_passes.passes.raise_batch_norm.formulas import Formula, Formulas
+from stablehlo_passes.recognition.polynomials import Monomial, Symbol
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import numpy as np
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Layout
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.polynomials import Polynomial
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Broadcast, Compare, Elementwise, Reduce, Reshape
 from stablehlo_passes.ir.types import BF16, BOOL, F16, F32, F64
 from stablehlo_passes.passes.raise_batch_norm.anchors import Anchor, widens
 from stablehlo_passes.passes.raise_batch_norm.formulas import Formula, Formulas
+from stablehlo_passes.recognition.polynomials import Polynomial
 
 _MAX_TERMS = 24
 _MAX_VALUES = 512

@@ -8,10 +8,10 @@ import hashlib
 import json
 import warnings
 
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.trials import Sample
 from stablehlo_passes.runtime import jax_internals
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
-from stablehlo_passes.target import Target
-from stablehlo_passes.trials import Sample
 
 
 def of_the_job(own: Verdict, sample: Sample, target: Target, platforms: tuple[str, ...]) -> Verdict:

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from jax.extend import backend as jax_backend
 
-from stablehlo_passes import determinism
 from stablehlo_passes.backends.cudnn import versions
-from stablehlo_passes.ir import Module, writing
+from stablehlo_passes.framework import determinism
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
+from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.target import Target
 
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Tuning the expansion's products would take longer than all the rest."""

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from stablehlo_passes.report import Entry
+from stablehlo_passes.framework.report import Entry
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.trials import Sample, Trials
 from stablehlo_passes.runtime.first_use import agreement
 from stablehlo_passes.runtime.first_use.device import device_for
 from stablehlo_passes.runtime.first_use.trial import verdict_on
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
-from stablehlo_passes.target import Target
-from stablehlo_passes.trials import Sample, Trials
 
 NAME = "trial"
 

@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from stablehlo_passes.ir import Builder, Module, TensorType, reading
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.trials import Sample
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Builder, Module, TensorType
 from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import BF16, F16, F32, Array
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
-from stablehlo_passes.passes.pipeline import run_pipeline
+from stablehlo_passes.pipelines import run_pipeline
 from stablehlo_passes.runtime.first_use import verdicts
 from stablehlo_passes.runtime.first_use.device import Device
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
-from stablehlo_passes.target import Target
-from stablehlo_passes.trials import Sample
 
 BOUNDS = {BF16: 2.0**-5, F16: 2.0**-8, F32: 2.0**-12}
 """For a result's error over its size, by the norm. Four epsilons in half precision."""

@@ -6,11 +6,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from stablehlo_passes.backends.cudnn import versions
-from stablehlo_passes.ir import Module, writing
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.trials import Sample
+from stablehlo_passes.io import writing
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime import cache_files
 from stablehlo_passes.runtime.first_use.device import Device
-from stablehlo_passes.target import Target
-from stablehlo_passes.trials import Sample
 
 FORMAT_VERSION = 1
 FOLDER = "trials"

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from stablehlo_passes.ir import Module, writing
+from stablehlo_passes.io import writing
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime.wrapping import Function, Wrappers, named_after
 
 _MAX_PROGRAMS = 64

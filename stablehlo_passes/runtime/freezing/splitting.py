@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.evaluation import inputs_of
-from stablehlo_passes.ir import Module, Op, Rewriter, Source, TensorType, Value, reading
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Module, Op, Rewriter, Source, TensorType, Value
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import (
     Barrier,

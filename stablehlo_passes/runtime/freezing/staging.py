@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from stablehlo_passes.ir import Module, Rewriter, Value, reading
+from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Module, Rewriter, Value
 from stablehlo_passes.ir.ops import main_of
-from stablehlo_passes.passes.simplify import simplify
-from stablehlo_passes.report import Entry, Report
 from stablehlo_passes.runtime import guards, jax_internals, primitive
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.freezing import exposing
@@ -23,7 +25,6 @@ from stablehlo_passes.runtime.freezing.splitting import (
 )
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.runtime.wrapping import Function, named_after
-from stablehlo_passes.target import Target
 
 _PLACING_OPTIONS = ("out_shardings", "device", "backend")
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 
+from stablehlo_passes import pipelines
 from stablehlo_passes.errors import PipelineError
-from stablehlo_passes.ir import Module, writing
-from stablehlo_passes.passes import pipeline_text
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import writing
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime import cache_files
-from stablehlo_passes.target import Target
 
 FORMAT_VERSION = 1
 
@@ -34,7 +35,7 @@ def load(key: str) -> Verdict | None:
     """None also for a damaged file, which the next `store` replaces."""
     document = cache_files.read(key, FORMAT_VERSION)
     try:
-        pipeline_text.parse(document["pipeline"], Target("cpu"))
+        pipelines.parse(document["pipeline"], Target("cpu"))
         findings = [Finding(bool(f["kept"]), str(f["message"])) for f in document["findings"]]
     except (LookupError, TypeError, ValueError, RuntimeError, PipelineError):
         return None

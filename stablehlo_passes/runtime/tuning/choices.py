@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stablehlo_passes.passes.base import Pass
+from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.passes.cudnn_batch_norm import CudnnBatchNorm
-from stablehlo_passes.passes.raise_batch_norm import RaiseBatchNorm
-from stablehlo_passes.target import Target
+from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import jax
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.errors import Declined, InputError
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir import Module, Op, effects
 from stablehlo_passes.ir.ops import Compare, CustomCall, While
-from stablehlo_passes.ir.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.runtime import execution
 from stablehlo_passes.runtime.runnable import check_runnable
-from stablehlo_passes.target import Target
 
 
 def platform_to_tune_on(module: Module, target: Target) -> str:

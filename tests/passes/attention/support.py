@@ -10,7 +10,7 @@ import pytest
 
 import stablehlo_passes as shp
 from stablehlo_passes.backends.cudnn import versions
-from stablehlo_passes.ir import reading
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from tests.support import lowered_for_cuda, normal, relative_error
 

@@ -10,12 +10,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stablehlo_passes as shp
-from stablehlo_passes.ir import Rewriter, reading
+from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.ir.sharding import ShardMap
-from stablehlo_passes.passes.base import Pass
 from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
-from stablehlo_passes.passes.registry import PASSES
-from stablehlo_passes.passes.simplify import simplify
+from stablehlo_passes.pipelines import PASSES
 from tests.passes.attention.support import LOWEST, attend, reason_declined
 from tests.passes.attention.test_sharding import (
     BY_BATCH_AND_HEAD,

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import stablehlo_passes as shp
 from benchmarks import offline_gpu
-from stablehlo_passes.cudnn.handler.registration import has_cuda_plugin
+from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
 from tests.passes.attention.support import (
     LOWEST,
     PIPELINE,

@@ -9,9 +9,10 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from stablehlo_passes.ir import Rewriter, reading
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.passes.raise_attention.concatenations import split_sink_columns
-from stablehlo_passes.passes.simplify import simplify
 from tests.passes.attention.support import HEADS, LENGTH, attend, qkv
 from tests.support import lower, normal, relative_error, run
 

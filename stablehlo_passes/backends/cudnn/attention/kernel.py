@@ -15,9 +15,9 @@ from stablehlo_passes.backends.cudnn.attention import calls, support
 from stablehlo_passes.composites.attention.description import Attention, Form, Residuals
 from stablehlo_passes.composites.attention.formula import in_band
 from stablehlo_passes.composites.attention.roles import Sizes, smallest
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.types import round_up
-from stablehlo_passes.target import Target
 
 _DEPTH_MULTIPLE = 8
 KEY_TILE = 128

@@ -24,8 +24,8 @@ from stablehlo_passes.composites.attention.description import (
 )
 from stablehlo_passes.composites.attention.formula import Formula, in_band
 from stablehlo_passes.composites.attention.roles import smallest
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir.types import F16, F32
-from stablehlo_passes.target import Target
 
 
 class Lowering:

@@ -13,8 +13,8 @@ from stablehlo_passes.analysis.axes import Labelled
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.backends.cudnn.attention.kernel import Kernel
 from stablehlo_passes.composites.attention.description import Attention, Form, Gradients, Residuals
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.target import Target
 
 
 class Forward(NamedTuple):

@@ -17,9 +17,9 @@ from stablehlo_passes.backends.cudnn.attention import support
 from stablehlo_passes.backends.cudnn.attention.kernel import KEY_TILE, Kernel
 from stablehlo_passes.composites.attention.description import Attention, Form, Options, Residuals
 from stablehlo_passes.composites.attention.roles import Roles, Sizes, labelled
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.types import BF16, F16, F32, Array, DType, type_name
-from stablehlo_passes.target import Target
 
 _FEW = 2
 """The most sequences, key heads, heads on a key head, and whole tiles."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stablehlo_passes.backends.cudnn.attention import calls
+from stablehlo_passes.backends.cudnn.unknown_settings import unknown_attributes, unknown_keys
 from stablehlo_passes.composites.attention.description import Options
-from stablehlo_passes.cudnn.unknown_settings import unknown_attributes, unknown_keys
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.ir.ops import CustomCall
 

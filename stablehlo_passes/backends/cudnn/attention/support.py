@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.composites.attention.description import Form, Options
 from stablehlo_passes.composites.attention.roles import Sizes
+from stablehlo_passes.framework.target import NO_TF32, Target, allows_tf32, spelled
 from stablehlo_passes.ir.types import F32, HALF_TYPES, type_name
-from stablehlo_passes.target import NO_TF32, Target, allows_tf32, spelled
 
 NARROW_HEAD, WIDE_HEAD = 128, 256
 

@@ -1,0 +1,55 @@
+"""Describes the passes from their declarations."""
+
+import dataclasses
+import inspect
+
+from stablehlo_passes.framework.passes import Pass, format_option, option_name
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.pipelines import PASSES, PIPELINES, all_passes
+
+
+def as_text() -> str:
+    lines = ["Passes:"]
+    for name, cls in all_passes().items():
+        lines.append(f"  --{name:<28}{_summary(cls)} ({_numerics(cls)})")
+        for option, default, description in _options(cls):
+            lines.append(f"      {f'{option}={default}':<26}{description}")
+    lines.append("Pipelines:")
+    lines += [f"  --{name:<28}{_summary(steps)}" for name, steps in PIPELINES.items()]
+    return "\n".join(lines)
+
+
+def as_markdown() -> str:
+    """The page docs/passes.md."""
+    lines = ["# Pass reference", "", "<!-- python -m stablehlo_passes.cli.reference -->", ""]
+    lines += ["## Pipelines", "", "| pipeline | target | passes |", "|---|---|---|"]
+    for name, steps in PIPELINES.items():
+        for target in (Target("cpu"), Target("cuda", 90)):
+            listed = ", ".join(f"`{step}`" for step in steps(target))
+            lines.append(f"| `{name}` | `{target}` | {listed} |")
+    for name, cls in PASSES.items():
+        lines += ["", f"## {name}", "", inspect.getdoc(inspect.getmodule(cls)) or "", ""]
+        lines.append(f"Numerics: {_numerics(cls)}.")
+        if options := _options(cls):
+            lines += ["", "| option | default | meaning |", "|---|---|---|"]
+            lines += [f"| `{key}` | `{default}` | {text} |" for key, default, text in options]
+    return "\n".join(lines)
+
+
+def _summary(documented: object) -> str:
+    return (inspect.getdoc(documented) or "").partition("\n")[0]
+
+
+def _numerics(cls: type[Pass]) -> str:
+    return "exact" if cls.exact else "changes rounding"
+
+
+def _options(cls: type[Pass]) -> list[tuple[str, str, str]]:
+    return [
+        (option_name(field), format_option(field.default), field.metadata.get("description", ""))
+        for field in dataclasses.fields(cls)
+    ]
+
+
+if __name__ == "__main__":
+    print(as_markdown())

@@ -1,0 +1,1 @@
+"""Canonicalization, CSE and DCE, which other passes run before they match."""

@@ -1,0 +1,108 @@
+"""Applies the rules, the inliner and the removal of duplicates to every function."""
+
+from collections import Counter
+
+from stablehlo_passes.framework.simplification.duplicates import Duplicates
+from stablehlo_passes.framework.simplification.inlining import inline_calls
+from stablehlo_passes.framework.simplification.rules import RULES
+from stablehlo_passes.framework.simplification.transposes import cancel_transposes, walls_between
+from stablehlo_passes.ir import Block, Op, Rewriter
+from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
+from stablehlo_passes.ir.ops import Broadcast, Constant, Function, ShardingConstraint, Transpose
+
+# Of two regions on either side of one transpose, a round moves only one.
+_MAX_ROUNDS = 8
+
+
+def simplify(rewriter: Rewriter, reorder: bool = False) -> Counter[str]:
+    """Gives the count of each kind of change. Recognizers call this before they match.
+
+    With `reorder`, other ops change their order of axes where that cancels transposes.
+    """
+    if rewriter.module.is_simplified and not reorder:
+        return Counter()
+    return Simplifier(rewriter, reorder).run()
+
+
+class Simplifier:
+    """One run over a module."""
+
+    def __init__(self, rewriter: Rewriter, reorder: bool) -> None:
+        self._rewriter = rewriter
+        self._reorders = reorder
+        self._counts: Counter[str] = Counter()
+        self.near_misses: dict[Op, str] = {}
+        """The ops that only a wall kept as they are, each with that wall."""
+
+    def run(self) -> Counter[str]:
+        rewriter, counts = self._rewriter, self._counts
+        counts["inlined a call"] += inline_calls(rewriter, self.near_misses)
+        counts["restored a CHLO op"] += restore_chlo_ops(rewriter)
+        counts["removed an unused function"] += rewriter.erase_unused_functions()
+        for function in rewriter.module.body.ops:
+            if isinstance(function, Function):
+                for body in function.regions:
+                    counts["removed dead code"] += rewriter.erase_if_dead(body.walk())
+                    transposes = self._simplify_block(body)
+                    if self._reorders:
+                        self._reorder(body, transposes)
+        rewriter.module.is_simplified = True
+        return +counts
+
+    def _reorder(self, body: Block, transposes: list[Transpose]) -> None:
+        for _ in range(_MAX_ROUNDS):
+            moved, met_a_wall = cancel_transposes(transposes, self._rewriter)
+            if not moved:
+                for op in walls_between(transposes) if met_a_wall else ():
+                    self.near_misses.setdefault(op, f"transposes are not cancelled: {op.wall}")
+                break
+            self._counts["cancelled transposes across other ops"] += moved
+            transposes = self._simplify_block(body)
+
+    def _simplify_block(self, block: Block) -> list[Transpose]:
+        """Gives the transposes that are left, at any depth.
+
+        One sweep is enough: a rule looks only at an op's producers, which are already simple.
+        """
+        rewriter, transposes = self._rewriter, []
+        duplicates = Duplicates()
+        pending = block.ops[::-1]
+        while pending:
+            op = pending.pop()
+            if op.is_erased:
+                continue
+            for region in op.regions:
+                transposes += self._simplify_block(region)
+            if description := self._apply_a_rule(op):
+                self._counts[description] += 1
+                pending += reversed(rewriter.created)
+                rewriter.commit()
+            elif (earlier := duplicates.earlier_equal(op)) and self._may_merge(op, earlier):
+                self._counts["removed a duplicate"] += 1
+                rewriter.replace(op, *earlier.results)
+            elif isinstance(op, Transpose):
+                transposes.append(op)
+        return transposes
+
+    def _may_merge(self, op: Op, earlier: Op) -> bool:
+        wall = next(filter(None, (x.wall for x in (op, earlier, *op.nested_ops()))), None)
+        # A second copy of these computes nothing, and so is not worth a remark.
+        if wall and not isinstance(op, Broadcast | Constant | ShardingConstraint):
+            self.near_misses[op] = f"a duplicate is not removed: {wall}"
+        return wall is None
+
+    def _apply_a_rule(self, op: Op) -> str | None:
+        rewriter, rules = self._rewriter, RULES.get(type(op))
+        if not rules or not op.is_static:
+            return None
+        rewriter.insert_before(op)
+        for rule in rules:
+            if (replacement := rule.apply(op, rewriter)) is None:
+                continue
+            inner = op.operand.producer if rule.merges else None
+            if not (wall := op.wall or (inner and inner.wall)):
+                rewriter.replace(op, replacement)
+                return rule.description
+            rewriter.roll_back()
+            self.near_misses[op] = f"{op.short_name} is not simplified: {wall}"
+        return None

@@ -1,0 +1,44 @@
+"""How a lowering asks whether a form of call works on the GPU that will run it.
+
+A lowering describes the form as a `Sample`. `runtime/first_use/` does the trying.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from stablehlo_passes.ir import Builder, Value
+from stablehlo_passes.ir.types import Array, DType
+
+if TYPE_CHECKING:
+    from stablehlo_passes.framework.target import Target
+
+
+class Sample(Hashable, Protocol):
+    """A small program with one form of call. Its `str` names that form for the user."""
+
+    @property
+    def dtype(self) -> DType:
+        """The type to which the kernel rounds."""
+
+    def obstacles(self, target: "Target") -> list[str]:
+        """Why no lowering would emit this form for the target."""
+
+    def arguments(self) -> list[Array]:
+        """Always the same ones."""
+
+    def emit(self, builder: Builder, target: "Target", *arguments: Value) -> Sequence[Value]:
+        """Builds the calls, and gives the results to compare."""
+
+
+@dataclass
+class Trials:
+    """Belongs to one module, through all the runs of a pipeline on it."""
+
+    refusal: Callable[[Sample], str | None]
+    """Why that form of call can't be used, if it can't."""
+    not_to_raise: dict[Hashable, str] = field(default_factory=dict)
+    """What a lowering declined although the recognizer could not foresee it, with the reason.
+
+    The pipeline then runs again, and the recognizer leaves these alone.
+    """

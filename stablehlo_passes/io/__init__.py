@@ -1,0 +1,1 @@
+"""Reads and writes modules, and the other files that the package keeps."""

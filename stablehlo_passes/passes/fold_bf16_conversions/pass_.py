@@ -1,0 +1,211 @@
+"""Remove converts around the ops that the target runs in bf16.
+
+    bf16(op(f32(a), f32(b)))  ==  op(a, b)             one op, which rounds once either way
+    dot(f32(a), f32(b))       ==  dot(a, b) -> f32     the sum stays in f32
+    bf16(f32(a))              ==  a
+
+A chain of ops in f32 stays, and so does `f32(bf16(a))`, which rounds. Sharding constraints between
+the converts and the op are repeated in bf16.
+"""
+
+from dataclasses import dataclass
+
+from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Op, Rewriter, Value, walls
+from stablehlo_passes.ir.effects import is_pure
+from stablehlo_passes.ir.ops import (
+    Broadcast,
+    Compare,
+    Convert,
+    Dot,
+    Reshape,
+    ShardingConstraint,
+    Slice,
+    Transpose,
+)
+from stablehlo_passes.ir.types import BF16, F32, DType
+from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support, support_of
+
+__all__ = ["Bf16Support", "FoldBf16Conversions"]
+
+# Only in these does StableHLO let the result's type differ from the operands'.
+_PRODUCTS = {"convolution", "dot", "dot_general"}
+# These keep their types whatever a back end supports, and so does any op with a region.
+_FIXED = {"bitcast_convert", "composite", "custom_call", "optimization_barrier", "reduce_precision"}
+_SHAPE_OPS = (Broadcast, Reshape, Slice, Transpose)
+
+
+@dataclass(frozen=True)
+class FoldBf16Conversions(Pass):
+    """Remove converts around the ops that the target runs in bf16."""
+
+    name = "fold-bf16-conversions"
+    # A back end may add up a bf16 product in another order than an f32 one.
+    exact = False
+
+    def support(self, target: Target) -> Bf16Support:
+        """Override this to describe another back end."""
+        return support_of(target)
+
+    def run(self, context: PassContext) -> None:
+        folder = _Folder(context.rewriter, self.support(context.target))
+        for op in context.module.body.walk():
+            if not op.is_erased and folder.is_candidate(op):
+                with context.attempt(op):
+                    source, name = op.source, op.short_name
+                    folder.fold(op)
+                    context.rewritten(f"folded the converts around {name}", source)
+
+
+class _Folder:
+    """Sees the ops in order."""
+
+    def __init__(self, rewriter: Rewriter, support: Bf16Support) -> None:
+        self._rewriter = rewriter
+        self._support = support
+        self._widened: set[Value] = set()
+        """The f32 values that are a bf16 value, converted and perhaps reshaped."""
+        self._walls: dict[Value, str] = {}
+        """For those of them that are widened behind a wall, the wall."""
+        self._users: set[Op] = set()
+        self._originals: dict[Value, Value] = {}
+
+    def is_candidate(self, op: Op) -> bool:
+        """Whether folding the op would be a rewrite or a near miss."""
+        if not (op in self._users or isinstance(op, Convert)) or not _may_change_types(op):
+            return False
+        if _converts(op, BF16, F32) or (self._moves_bf16(op) and op.operand in self._widened):
+            self._widened.add(op.result)
+            self._users.update(op.result.users)
+            if wall := self._walls.get(op.operand) or op.wall:
+                self._walls[op.result] = wall
+            return False
+        if op not in self._users or _passes_on(op):
+            return False
+        if isinstance(op, Convert):
+            return _narrows(op)
+        if op.short_name in _PRODUCTS:
+            return True
+        if any(x.dtype == F32 and x not in self._widened for x in op.operands):
+            return False
+        return isinstance(op, Compare) or any(map(_narrows, _final_users(op.result)))
+
+    def _moves_bf16(self, op: Op) -> bool:
+        names = self._support.operands & self._support.results
+        return _passes_on(op) or (isinstance(op, _SHAPE_OPS) and op.short_name in names)
+
+    def fold(self, op: Op) -> None:
+        decline_if_any(filter(None, [op.wall, *map(self._walls.get, op.operands)]))
+        if isinstance(op, Convert):
+            self._rewriter.replace(op, self._original(op.operand))
+            return
+        narrows = self._check(op)
+        operands = [self._original(x) if x in self._widened else x for x in op.operands]
+        result = op.result.type.with_dtype(BF16) if narrows else op.result.type
+        self._rewriter.insert_before(op)
+        folded = self._rewriter.clone(op, operands, [result]).result
+        self._rewriter.replace_values(
+            self._narrowed(op.result, folded) if narrows else {op.result: folded}
+        )
+
+    def _narrowed(self, wide: Value, narrow: Value) -> dict[Value, Value]:
+        """What replaces each convert of `wide`, given that `narrow` is `wide` in bf16."""
+        replacements, pending = {}, [(wide, narrow)]
+        while pending:
+            wide, narrow = pending.pop()
+            for user in wide.users:
+                if isinstance(user, Convert):
+                    replacements[user.result] = narrow
+                else:
+                    constraint = self._rewriter.clone(user, [narrow], [narrow.type])
+                    pending.append((user.result, constraint.result))
+        return replacements
+
+    def _check(self, op: Op) -> bool:
+        """Declines unless the operands can be folded. Gives whether the result can be too."""
+        name, support = op.short_name, self._support
+        if name not in support.operands:
+            raise Declined(f"the target has no {name} of bf16 operands")
+        # XLA may bring a product's other operand, an f16 or an integer, to bf16 too.
+        numbers = [x for x in op.operands if x.dtype == F32 or name in _PRODUCTS]
+        if any(x.dtype != BF16 and x not in self._widened for x in numbers):
+            raise Declined("only one operand is widened from bf16")
+        if isinstance(op, Dot) and op.algorithm_types:
+            raise Declined("the product asks for an algorithm")
+        if isinstance(op, Compare):
+            return False
+        if op.result.dtype != F32:
+            raise Declined("the product would no longer be summed in f32")
+        users = _final_users(op.result)
+        all_narrow = bool(users) and all(map(_narrows, users))
+        after = walls.between({op.result}, (user.result for user in users)) if all_narrow else []
+        # Across a constraint, devices may add up their parts of a product, which must be in f32.
+        is_shared_sum = name in _PRODUCTS and any(map(_passes_on, op.result.users))
+        if all_narrow and name in support.results and not after and not is_shared_sum:
+            return True
+        if name in _PRODUCTS and name in support.mixed:
+            return False
+        decline_if_any(after)
+        if is_shared_sum and name in support.results:
+            raise Declined("the product may be summed across devices, which must be in f32")
+        if all_narrow:
+            raise Declined(f"the target has no {name} with a bf16 result")
+        raise Declined("the result is also used in f32")
+
+    def _original(self, widened: Value) -> Value:
+        """The bf16 value. Each shape op on the way to it is repeated once, beside the f32 one."""
+        steps: list[Op] = []
+        while (op := widened.producer) and not self._has_original(widened):
+            if isinstance(op, Convert):
+                self._originals[widened] = op.operand
+            else:
+                steps.append(op)
+                widened = op.operand
+        original = self._originals[widened]
+        for step in reversed(steps):
+            self._rewriter.insert_before(step)
+            narrow = step.result.type.with_dtype(BF16)
+            original = self._rewriter.clone(step, [original], [narrow]).result
+            self._originals[step.result] = original
+        return original
+
+    def _has_original(self, widened: Value) -> bool:
+        original = self._originals.get(widened)
+        return original is not None and not (original.producer and original.producer.is_erased)
+
+
+def _passes_on(op: Op) -> bool:
+    return op.is_static and (isinstance(op, ShardingConstraint) or op.is_marker)
+
+
+def _final_users(value: Value) -> list[Op]:
+    """Its users, and in place of one that only passes it on, those of that."""
+    found, pending = [], value.users
+    while pending:
+        if _passes_on(op := pending.pop()):
+            pending += op.result.users
+        else:
+            found.append(op)
+    return found
+
+
+def _narrows(op: Op) -> bool:
+    return _converts(op, F32, BF16)
+
+
+def _may_change_types(op: Op) -> bool:
+    """But for any wall, which gets a remark once the op is known to be a near miss."""
+    if _passes_on(op):
+        return True
+    if not op.name.startswith(("stablehlo.", "chlo.")) or op.short_name in _FIXED:
+        return False
+    is_plain = len(op.results) == 1 and op.is_static and not op.regions
+    return is_plain and is_pure(op)
+
+
+def _converts(op: Op, old: DType, new: DType) -> bool:
+    if not isinstance(op, Convert) or not op.is_static:
+        return False
+    return bool(op.operand.dtype == old and op.result.dtype == new)

@@ -1,0 +1,181 @@
+"""Fold per-channel arithmetic, such as inference batch norm, into the weights of a product.
+
+    (product(x, w) - m) * s + b  ==  product(x, w * s) + (b - m * s)
+
+The weights are scaled before they are rounded to the product's type. The bias is added in that
+type: XLA:GPU then fuses it, a residual and a ReLU into cuDNN's convolution.
+Weights that are stored in half precision are rounded a second time: see `second_rounding.py`.
+"""
+
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.convolutions import is_filter_gradient
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.ir import Rewriter, Value
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Convert, Convolution, Dot, Product
+from stablehlo_passes.ir.types import BF16, F16, F32, F64, DType, type_name
+from stablehlo_passes.passes.fold_into_weights import ranges, second_rounding
+from stablehlo_passes.passes.fold_into_weights.chain import Affine, Link, chain_after
+from stablehlo_passes.passes.fold_into_weights.near_misses import (
+    is_scaled_by_a_vector,
+    obstacle_to_a_scale,
+)
+from stablehlo_passes.passes.fold_into_weights.profit import require_gain
+from stablehlo_passes.passes.fold_into_weights.weights import Weights, candidates
+
+_TYPES = (BF16, F16, F32, F64)
+
+
+@dataclass(frozen=True)
+class FoldIntoWeights(Pass):
+    """Move a per-channel scale and shift into the weights of the product before it."""
+
+    name = "fold-into-weights"
+    exact = False
+
+    assume_f16_range: bool = option(False, "fold in f16 without checking that the values fit")
+    only_profitable: bool = option(False, "fold only where that saves work on each call")
+    round_twice: bool = option(
+        False, "let only-profitable fold half-precision weights that it can't show to be safe"
+    )
+
+    def run(self, context: PassContext) -> None:
+        simplify(context.rewriter)
+        values = ConstantValues(given=context.module.frozen_arguments)
+        for op in ops_outside_own_decompositions(context.module):
+            if not isinstance(op, Product) or op.is_erased:
+                continue
+            if not op.is_static:
+                if is_scaled_by_a_vector(op.result):
+                    with context.attempt(op):
+                        op.require_static()
+            elif _is_float_product(op) and not (self.only_profitable and _has_no_weights(op)):
+                self._fold_all(op, context, values)
+        simplify(context.rewriter)  # So that a second run changes nothing.
+
+    def _fold_all(self, op: Product, context: PassContext, values: ConstantValues) -> None:
+        """A matrix product may take one scale into each operand."""
+        found = self._match(op, values)
+        if not found:
+            channels = (weights.channels for weights in candidates(op, values))
+            obstacles = (obstacle_to_a_scale(op.result, each) for each in channels)
+            if obstacle := next(filter(None, obstacles), None):
+                context.declined(obstacle, op.source)
+        while found:
+            (weights, chain), found = found, None
+            with context.attempt(op):
+                op.require_no_wall()
+                if any(link.scales for link in chain):
+                    _require_one_type(op, weights.value.dtype)
+                    if self.only_profitable:
+                        require_gain(op.result, weights, chain, values)
+                count, source = sum(link.is_arithmetic for link in chain), op.source
+                op = self._fold(op, weights, chain, context.rewriter, values)
+                ops = "op" if count == 1 else "ops"
+                context.rewritten(f"folded {count} per-channel {ops} into weights", source)
+                found = None if op.is_erased else self._match(op, values)
+
+    def _match(self, op: Product, values: ConstantValues) -> tuple[Weights, list[Link]] | None:
+        chains = {w: chain_after(op.result, w.channels) for w in candidates(op, values)}
+        for weights, chain in chains.items():
+            if any(link.scales_channels for link in chain):
+                return weights, chain
+        for weights, chain in chains.items():
+            if not self.only_profitable and _can_shorten(chain, op.result.dtype):
+                return weights, chain
+        return None
+
+    def _fold(
+        self,
+        op: Product,
+        weights: Weights,
+        chain: list[Link],
+        rewriter: Rewriter,
+        values: ConstantValues,
+    ) -> Product:
+        """Gives the new product."""
+        last = chain[-1].op
+        # The coefficients may be computed after the product.
+        rewriter.insert_before(last)
+        rewriter.locate_at(op)
+        dtypes = [weights.stored.dtype, *(link.op.result.dtype for link in chain)]
+        affine = Affine(rewriter, weights.channel_shape, F64 if F64 in dtypes else F32)
+        for link in chain:
+            affine.append(link)
+        ranges.require_finite(values, affine.scale, affine.shift)
+        checks_f16 = op.result.dtype == F16 and not self.assume_f16_range
+
+        operands = op.operands
+        if affine.scale is not None:
+            scale = rewriter.broadcast(affine.scale, weights.value.shape, weights.dims)
+            scaled = rewriter.elementwise(
+                "multiply", weights.unrounded(rewriter, scale.dtype), scale
+            )
+            obstacles = []
+            if self.only_profitable and not self.round_twice:
+                obstacles.append(second_rounding.obstacle(op, weights, affine.scale, values))
+            if checks_f16:
+                obstacles.append(_obstacle_in_f16(values, scaled, weights, last.result.dtype))
+            if any(obstacles):
+                raise Declined("; also, ".join(filter(None, obstacles)))
+            operands[weights.position] = rewriter.convert(scaled, weights.value.dtype)
+        product = rewriter.clone(op, operands)
+        assert isinstance(product, Product)
+        result = rewriter.convert(product.result, last.result.dtype)
+
+        if affine.shift is not None:
+            if checks_f16 and result.dtype == F16:
+                ranges.require_f16_range(values, affine.shift, None)
+            bias = rewriter.convert(affine.shift, result.dtype)
+            bias = rewriter.broadcast(bias, result.shape, weights.result_dims)
+            result = rewriter.elementwise("add", result, bias)
+        rewriter.replace(last, _repeat_shape_ops(chain, result, rewriter))
+        return product
+
+
+def _obstacle_in_f16(
+    values: ConstantValues, scaled: Value, weights: Weights, result_dtype: DType
+) -> str | None:
+    try:
+        ranges.require_f16_range(values, scaled, weights.dims)
+    except Declined as declined:
+        return str(declined)
+    if result_dtype != F16:
+        return "the scaled result is kept in a wider type, and may overflow f16"
+    return None
+
+
+def _is_float_product(op: Product) -> bool:
+    return all(x.dtype in _TYPES and x.type.size for x in (*op.operands, op.result))
+
+
+def _has_no_weights(op: Product) -> bool:
+    """A filter gradient's kernel is an activation, which the input gradient reads as well."""
+    return isinstance(op, Convolution) and is_filter_gradient(op)
+
+
+def _require_one_type(op: Product, dtype: DType) -> None:
+    explicit_types = op.algorithm_types[:2] if isinstance(op, Dot) else ()
+    if any(other != dtype for other in (op.result.dtype, *explicit_types)):
+        name = type_name(dtype)
+        raise Declined(f"the product does not work in {name}, the type of the scaled weights")
+
+
+def _can_shorten(chain: list[Link], dtype: DType) -> bool:
+    """Whether the chain is more than the one bias that folding leaves."""
+    arithmetic = [link for link in chain if link.is_arithmetic]
+    if len(arithmetic) == 1 and not arithmetic[0].scales:
+        return arithmetic[0].op.result.dtype != dtype == chain[-1].op.result.dtype
+    return bool(arithmetic)
+
+
+def _repeat_shape_ops(chain: list[Link], value: Value, rewriter: Rewriter) -> Value:
+    for link in chain:
+        if not link.is_arithmetic and not isinstance(link.op, Convert):
+            result_type = link.op.result.type.with_dtype(value.dtype)
+            value = rewriter.clone(link.op, [value], [result_type]).result
+    return value

@@ -1,0 +1,60 @@
+"""Pad the channels of convolutions and the sides of matrix products to what tensor cores load.
+
+    product(x, w)  ==  slice(product(pad(x), pad(w)))
+
+On a contracted side both operands are padded, so each new term is 0 * 0. What a padded free side
+adds to the result is sliced off.
+"""
+
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.ir import Rewriter
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Product
+from stablehlo_passes.passes.pad_for_tensor_cores.operands import PaddedOperands
+from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan, Planner, describe
+from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT, RHS, padded_shapes
+
+
+@dataclass(frozen=True)
+class PadForTensorCores(Pass):
+    """Pad the channels of convolutions and the sides of matrix products with zeros."""
+
+    name = "pad-for-tensor-cores"
+    exact = True
+
+    multiple: int = option(0, "pad to this; 0 is 8 for f16 and bf16, 16 for 8-bit types", minimum=0)
+    max_growth: float = option(1.2, "the factor by which any one tensor may grow", minimum=1)
+    only_profitable: bool = option(
+        False, "pad only where it pays on the target, and a long side of a matrix product to 64"
+    )
+
+    def run(self, context: PassContext) -> None:
+        shardings = Shardings(context.module)
+        planner = Planner(
+            self.multiple, self.max_growth, self.only_profitable, context.target, shardings
+        )
+        # Shardings are known only for the original values, so every decision comes first.
+        plans: dict[Product, Plan] = {}
+        for op in ops_outside_own_decompositions(context.module):
+            if isinstance(op, Product):
+                with context.attempt(op):
+                    if plan := planner.plan(op):
+                        plans[op] = plan
+
+        operands = PaddedOperands(context.rewriter, planner.may_pad)
+        for op, plan in plans.items():
+            if not op.is_erased:
+                with context.attempt(op):
+                    context.rewritten(f"padded {describe(plan)}", op.source)
+                    _pad(op, plan, operands, context.rewriter)
+
+
+def _pad(op: Product, plan: Plan, operands: PaddedOperands, rewriter: Rewriter) -> None:
+    shapes = padded_shapes(op, plan)
+    is_summed = any(side.is_contracted for side in plan)
+    padded = [operands.get(op, n, shapes[n], needs_zeros=is_summed) for n in (LHS, RHS)]
+    product = rewriter.clone(op, padded, [op.result.type.with_shape(shapes[RESULT])])
+    rewriter.replace(op, rewriter.slice_to(product.result, op.result.shape))

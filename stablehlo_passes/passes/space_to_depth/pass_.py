@@ -1,0 +1,155 @@
+"""Turn a strided convolution over few channels into a dense one over more.
+
+With stride s, write each tap of the filter as s * a + r. Then
+
+    y[i] = sum over a, r, c of  x[s * (i + a) + r, c] * w[s * a + r, c]
+
+is a convolution of stride 1 over a, whose channels are the pairs (r, c). The filter is padded with
+zeros to a multiple of s, so an infinite input can reach outputs that it did not reach before.
+
+The filter's gradient, dw[s * a + r, c] = sum over i of x[s * (i + a) + r, c] * dy[i], reads the
+same rearranged x, and its result is rearranged back.
+"""
+
+import math
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.convolutions import is_filter_gradient
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.ir import Builder, Value
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Convolution, Window
+from stablehlo_passes.ir.types import HALF_TYPES, has_zero, type_name
+from stablehlo_passes.passes.space_to_depth.blocks import Axes, Blocks
+
+_TENSOR_CORE_CHANNELS = 8
+_MIN_OPERATIONS = 1e9
+_MAX_WORK_GROWTH = 2.5
+"""Allows a 3x3 filter of stride 2 over RGB, whose 27 terms become 64."""
+
+
+@dataclass(frozen=True)
+class SpaceToDepth(Pass):
+    """Turn a strided convolution over few channels, and its filter gradient, into dense ones."""
+
+    name = "space-to-depth"
+    exact = False
+
+    max_channels: int = option(4, "the most input channels that count as few", minimum=1)
+    only_profitable: bool = option(False, "rewrite only large convolutions in f16 and bf16")
+
+    def run(self, context: PassContext) -> None:
+        # Shardings are known only for the original values, so every decision comes first.
+        shardings, chosen = Shardings(context.module), []
+        for op in ops_outside_own_decompositions(context.module):
+            if not isinstance(op, Convolution):
+                continue
+            if not op.is_static:
+                if self._has_a_stems_filter(op):
+                    with context.attempt(op):
+                        op.require_static()
+                continue
+            strided = _Strided(op)
+            if strided.has_blocks and strided.blocks.channels <= self.max_channels:
+                with context.attempt(op):
+                    strided.require_plain_window()
+                    if self.only_profitable:
+                        strided.require_gain()
+                    strided.require_whole_images(shardings)
+                    chosen.append(strided)
+
+        for strided in chosen:
+            if not (conv := strided.conv).is_erased:
+                with context.attempt(conv):
+                    context.rewritten(f"made {strided} dense", conv.source)
+                    context.rewriter.replace(conv, strided.build_dense(context.rewriter))
+
+    def _has_a_stems_filter(self, conv: Convolution) -> bool:
+        is_strided = math.prod(conv.window.strides) > 1 and not conv.is_grouped
+        is_known = is_strided and conv.rhs.is_static
+        return is_known and conv.rhs.shape[conv.dims.kernel_input] <= self.max_channels
+
+
+class _Strided:
+    """A convolution or a filter gradient, in the model's terms of image, filter and outputs."""
+
+    def __init__(self, conv: Convolution) -> None:
+        dims, window = conv.dims, conv.window
+        self.conv = conv
+        self.is_gradient = is_filter_gradient(conv)
+        if self.is_gradient:
+            strides = window.rhs_dilation
+            self.image_axes = Axes(dims.input_spatial, dims.input_batch)
+            self.filter_axes = Axes(dims.output_spatial, dims.output_batch)
+            self.outputs = [conv.rhs.shape[dim] for dim in dims.kernel_spatial]
+        else:
+            strides = window.strides
+            self.image_axes = Axes(dims.input_spatial, dims.input_feature)
+            self.filter_axes = Axes(dims.kernel_spatial, dims.kernel_input)
+            self.outputs = [conv.result.shape[dim] for dim in dims.output_spatial]
+        alignment = _TENSOR_CORE_CHANNELS if conv.lhs.dtype in HALF_TYPES else 1
+        self.blocks = Blocks(strides, conv.lhs.shape[self.image_axes.channel], alignment)
+        self.taps = [self.filter.shape[dim] for dim in self.filter_axes.spatial]
+        self.block_taps = tuple(-(-k // s) for k, s in zip(self.taps, strides, strict=True))
+
+    def __str__(self) -> str:
+        kind = "a filter gradient" if self.is_gradient else "a convolution"
+        strides = "x".join(map(str, self.blocks.size))
+        return f"{kind} of stride {strides} over {self.blocks.channels} channels"
+
+    @property
+    def filter(self) -> Value:
+        return self.conv.result if self.is_gradient else self.conv.rhs
+
+    @property
+    def has_blocks(self) -> bool:
+        tensors = (*self.conv.operands, self.conv.result)
+        return math.prod(self.blocks.size) > 1 and all(x.type.size for x in tensors)
+
+    def require_plain_window(self) -> None:
+        conv, window = self.conv, self.conv.window
+        if conv.is_grouped:
+            raise Declined("the convolution is grouped")
+        # In a filter gradient, the model's stride and dilation change places.
+        dilation = window.strides if self.is_gradient else window.rhs_dilation
+        if max(*window.lhs_dilation, *dilation) > 1:
+            raise Declined("the convolution is dilated as well as strided")
+        if any(window.reversal):
+            raise Declined("the convolution's window is reversed")
+        if not all(has_zero(operand.dtype) for operand in conv.operands):
+            raise Declined("an operand's type has no zero to pad with")
+        conv.require_no_wall()
+
+    def require_gain(self) -> None:
+        conv, blocks = self.conv, self.blocks
+        if conv.lhs.dtype not in HALF_TYPES:
+            raise Declined(f"space-to-depth is not known to pay in {type_name(conv.lhs.dtype)}")
+        terms = conv.rhs.type.size // conv.rhs.shape[conv.dims.kernel_output]
+        if 2 * terms * conv.result.type.size < _MIN_OPERATIONS:
+            raise Declined("the convolution is too small for the rearranged copy to pay")
+        growth = math.prod(self.block_taps) * blocks.depth / math.prod(self.taps) / blocks.channels
+        if growth > _MAX_WORK_GROWTH:
+            raise Declined(f"the dense convolution would do {growth:.1f} times the work")
+
+    def require_whole_images(self, shardings: Shardings) -> None:
+        rearranged = ((self.conv.lhs, self.image_axes), (self.filter, self.filter_axes))
+        if any(shardings.splits(value, axes.all) for value, axes in rearranged):
+            raise Declined("rearranging a sharded dimension would add communication")
+
+    def build_dense(self, builder: Builder) -> Value:
+        conv, blocks, rank = self.conv, self.blocks, len(self.taps)
+        counts = tuple(n + k - 1 for n, k in zip(self.outputs, self.block_taps, strict=True))
+        lows = tuple(low for low, _ in conv.window.padding)
+        x = blocks.to_depth(builder, conv.lhs, self.image_axes, counts, lows)
+        ones, result = (1,) * rank, conv.result.type
+        window = Window(ones, ((0, 0),) * rank, ones, ones, (False,) * rank)
+        if not self.is_gradient:
+            w = blocks.to_depth(builder, conv.rhs, self.filter_axes, self.block_taps, (0,) * rank)
+            return builder.convolution_like(conv, x, w, result, window=window)
+        deep = result.with_shape(
+            self.filter_axes.resize(result.shape, self.block_taps, blocks.depth)
+        )
+        gradient = builder.convolution_like(conv, x, conv.rhs, deep, window=window)
+        return builder.slice_to(blocks.to_space(builder, gradient, self.filter_axes), result.shape)

@@ -1,0 +1,150 @@
+"""The passes by name, the named pipelines, and running a pipeline that is given as text."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from stablehlo_passes.errors import PipelineError
+from stablehlo_passes.framework import pipeline_text, plugins
+from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.running import run_pass
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Module
+from stablehlo_passes.passes.canonicalize_convolutions import CanonicalizeConvolutions
+from stablehlo_passes.passes.cudnn_attention import CudnnAttention
+from stablehlo_passes.passes.cudnn_batch_norm import CudnnBatchNorm
+from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
+from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
+from stablehlo_passes.passes.fold_constants.pass_ import FoldConstants
+from stablehlo_passes.passes.fold_into_weights.pass_ import FoldIntoWeights
+from stablehlo_passes.passes.pad_for_tensor_cores.pass_ import PadForTensorCores
+from stablehlo_passes.passes.raise_attention.pass_ import RaiseAttention
+from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
+from stablehlo_passes.passes.scatter_to_select import ScatterToSelect
+from stablehlo_passes.passes.simplify import Simplify
+from stablehlo_passes.passes.space_to_depth.pass_ import SpaceToDepth
+
+_BUILT_IN: list[type[Pass]] = [
+    Simplify,
+    FoldConstants,
+    FoldBf16Conversions,
+    CanonicalizeConvolutions,
+    FoldIntoWeights,
+    SpaceToDepth,
+    PadForTensorCores,
+    ScatterToSelect,
+    RaiseBatchNorm,
+    CudnnBatchNorm,
+    RaiseAttention,
+    CudnnAttention,
+    ExpandCudnnCalls,
+]
+PASSES = {cls.name: cls for cls in _BUILT_IN}
+
+
+def default(target: Target) -> list[Pass]:
+    """The passes and options with which each rewrite pays on the target."""
+    fold_constants = FoldConstants(
+        only_costly=True, max_work=1 << 28, max_added_bytes=1 << 18, keep_decisions=True
+    )
+    # XLA picks the layout of convolutions itself, and on a CPU it widens bf16 anyway.
+    if not target.is_cuda:
+        return [Simplify(), fold_constants]
+    return [
+        Simplify(),
+        RaiseAttention(only_profitable=True),
+        CudnnAttention(),
+        FoldIntoWeights(only_profitable=True),
+        SpaceToDepth(only_profitable=True),
+        PadForTensorCores(only_profitable=True),
+        ScatterToSelect(),
+        FoldBf16Conversions(),
+        fold_constants,
+    ]
+
+
+def exact(target: Target) -> list[Pass]:
+    """The passes of `default` that change no rounding."""
+    return [step for step in default(target) if step.exact]
+
+
+PIPELINES: dict[str, Callable[[Target], list[Pass]]] = {"default": default, "exact": exact}
+
+
+def register(cls: type[Pass]) -> type[Pass]:
+    """Make a pass known by its name. Also a class decorator."""
+    is_named = plugins.is_pass(cls) and re.fullmatch(r"[\w.-]+", cls.name)
+    if not is_named or not hasattr(cls, "exact"):
+        raise PipelineError(f"{cls!r} is not a complete Pass with a `name` and `exact`")
+    if cls.name in PIPELINES or PASSES.setdefault(cls.name, cls) is not cls:
+        raise PipelineError(f"the name '{cls.name}' is taken")
+    return cls
+
+
+@cache
+def all_passes() -> dict[str, type[Pass]]:
+    """`PASSES`, once those of the installed plugins are among them."""
+    plugins.load_installed(register)
+    return PASSES
+
+
+def parse(text: str, target: Target) -> list[Pass]:
+    if not isinstance(text, str):
+        raise PipelineError(f"a pipeline is text such as 'default', not {text!r}")
+    steps: list[Pass] = []
+    for name, options in pipeline_text.split(text.strip()):
+        if name in PIPELINES:
+            steps += pipeline_text.configure(PIPELINES[name](target), options, name)
+        else:
+            steps += pipeline_text.configure([pass_named(name, PIPELINES)()], options, name)
+    return steps
+
+
+def pass_named(name: str, other_names: Iterable[str] = ()) -> type[Pass]:
+    """Installed plugins are imported only for a name that is not yet known."""
+    if cls := PASSES.get(name) or all_passes().get(name):
+        return cls
+    known = [*all_passes(), *other_names]
+    raise PipelineError(f"unknown pass '{name}'{pipeline_text.suggestion(name, known)}")
+
+
+def run_pipeline(
+    module: Module,
+    pipeline: str,
+    target: Target,
+    after_each: Callable[[Pass], None] | None = None,
+    max_rewrites: int | None = None,
+) -> Report:
+    """Rewrite the module in place.
+
+    `max_rewrites` counts entries of the report. A clean-up that reports totals runs to its end.
+    """
+    report = Report(pipeline, str(target))
+    for step in parse(pipeline, target):
+        budget = math.inf if max_rewrites is None else max_rewrites - len(report.rewrites())
+        if budget <= 0:
+            break
+        run_pass(module, step, target, report, budget)
+        if after_each:
+            after_each(step)
+    return report
+
+
+def run_on_a_copy(
+    copy_module: Callable[[], Module],
+    pipeline: str,
+    target: Target,
+    max_rewrites: int | None = None,
+) -> tuple[Module, Report]:
+    """Starts over if a failed trial kept a lowering from what was raised for it.
+
+    The recognizer then leaves that alone, so the program keeps its own code there.
+    """
+    not_to_raise = target.trials.not_to_raise if target.trials else {}
+    while True:
+        known, module = len(not_to_raise), copy_module()
+        report = run_pipeline(module, pipeline, target, max_rewrites=max_rewrites)
+        if len(not_to_raise) == known:
+            return module, report
