@@ -8,22 +8,27 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import OpPass, Pass, PassContext, option
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Module, Op, Value, ops
+from stablehlo_passes.ir import Builder, Module, Op, Value, ops
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
 from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support
 from stablehlo_passes.pipelines import register, run_pipeline
+from stablehlo_passes.recognition import formulas
+from stablehlo_passes.recognition.formulas.recognizer import FormulaRecognizer
 
 __all__ = [
     "Bf16Support",
+    "Builder",
     "Declined",
     "FoldBf16Conversions",
+    "FormulaRecognizer",
     "Op",
     "OpPass",
     "Pass",
     "PassContext",
     "Rounding",
     "Value",
+    "formulas",
     "mlir_pass",
     "ops",
     "option",

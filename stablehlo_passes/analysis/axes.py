@@ -1,7 +1,8 @@
 """Follows the meaning of each axis through transposes, reshapes and broadcasts.
 
 An `Axis` is a logical index, such as "head". A `Layout` says which axes each dimension of a tensor
-holds, major first: none for a dimension of size one, and several after a reshape that merges.
+holds, major first: several after a reshape that merges, and none for a dimension of size one or one
+along which the tensor only repeats.
 """
 
 import math
@@ -21,6 +22,8 @@ from stablehlo_passes.ir.ops import (
 
 @dataclass(eq=False)
 class Axis:
+    """A logical index. Two axes of the same size are still different ones."""
+
     size: int
     origin: Hashable
     """Shared by the parts of an axis that was split."""
@@ -111,7 +114,7 @@ def repeats_data(op: Op) -> bool:
 
 
 def result_layout(op: Op, operand: Layout, split: bool = False) -> Layout | None:
-    """The layout after an op that `moves_data_only` and repeats nothing.
+    """The layout after an op that `moves_data_only`.
 
     A reshape that cuts through an axis gives None, or with `split` raises `AxisWasSplit`.
     """
@@ -121,7 +124,7 @@ def result_layout(op: Op, operand: Layout, split: bool = False) -> Layout | None
         case Broadcast():
             placed = dict(zip(op.dims, operand, strict=True))
             return tuple(placed.get(dim, ()) for dim in range(op.result.rank))
-    return _regroup(operand, op.result.shape, split)
+    return _regroup(operand, op.operand.shape, op.result.shape, split)
 
 
 def operand_layout(op: Op, result: Layout, split: bool = False) -> Layout | None:
@@ -132,25 +135,44 @@ def operand_layout(op: Op, result: Layout, split: bool = False) -> Layout | None
         case Broadcast():
             sizes = op.operand.shape
             return tuple(result[d] if n > 1 else () for d, n in zip(op.dims, sizes, strict=True))
-    return _regroup(result, op.operand.shape, split)
+    return _regroup(result, op.result.shape, op.operand.shape, split)
 
 
-def _regroup(layout: Layout, shape: Sequence[int], split: bool) -> Layout | None:
-    remaining = list(flatten(layout))[::-1]
-    regrouped = []
-    for size in shape:
-        dim: list[Axis] = []
-        while size > 1:
-            axis = remaining.pop()
-            if size % axis.size:
-                if split and axis.size % size == 0:
-                    axis.parts = (Axis(size, axis.origin), Axis(axis.size // size, axis.origin))
+def merged(layouts: Sequence[Layout]) -> Layout | None:
+    """The layout of an elementwise op's result, unless those of its operands disagree."""
+    if len(set(map(len, layouts))) != 1:
+        return None
+    dims = []
+    for choices in zip(*layouts, strict=True):
+        if len(held := set(filter(None, choices))) > 1:
+            return None
+        dims.append(held.pop() if held else ())
+    return tuple(dims) if len(union(*dims)) == len(flatten(dims)) else None
+
+
+def _regroup(layout: Layout, old: Sequence[int], new: Sequence[int], split: bool) -> Layout | None:
+    """A reshape leaves each axis at its place: the number of indices that are major to it."""
+    places = {
+        math.prod(old[:dim]) * size_of(held[:index]): axis
+        for dim, held in enumerate(layout)
+        for index, axis in enumerate(held)
+    }
+    regrouped, place = [], 1
+    for size in new:
+        held: Axes = ()
+        room = size
+        while room > 1 and (axis := places.pop(place * size_of(held), None)):
+            if room % axis.size:
+                if split and axis.size % room == 0:
+                    axis.parts = (Axis(room, axis.origin), Axis(axis.size // room, axis.origin))
                     raise AxisWasSplit
                 return None
-            dim.append(axis)
-            size //= axis.size
-        regrouped.append(tuple(dim))
-    return tuple(regrouped)
+            held, room = (*held, axis), room // axis.size
+        if held and room > 1:
+            return None
+        regrouped.append(held)
+        place *= size
+    return None if places else tuple(regrouped)
 
 
 def _is_squeeze(op: Reduce) -> bool:

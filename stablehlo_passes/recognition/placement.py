@@ -1,12 +1,15 @@
-"""Runs attention on each device's own sequences and heads."""
+"""Runs a composite on each device's own shard.
 
-from collections.abc import Callable, Mapping, Sequence
+XLA can't partition a custom call, and would gather its operands. So a composite that is to become
+one is put into a `sdy.manual_computation`, sharded as XLA would have sharded the ops it replaces.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Builder, Value, sharding
 from stablehlo_passes.ir.sharding import Dims, Mesh, MeshAxis, shard_count
@@ -18,27 +21,23 @@ Body = Callable[[LabelledBuilder, Mapping[Labelled, Labelled]], Sequence[Labelle
 
 @dataclass(frozen=True)
 class Placement:
-    """The mesh axes that shard each axis of the scores. Without a mesh, nothing is sharded."""
+    """The mesh axes that shard each logical axis. Without a mesh, nothing is sharded."""
 
     mesh: Mesh | None = None
     manual_axes: tuple[MeshAxis, ...] = ()
     sharded: dict[Axis, tuple[MeshAxis, ...]] = field(default_factory=dict)
 
     @staticmethod
-    def like(
-        scores: Labelled, factors: Sequence[Labelled], roles: Roles, shardings: Shardings
-    ) -> "Placement":
-        """Shard as XLA would have sharded the scores."""
-        assert scores.value.producer is not None
-        automatic = shardings.automatic_axes(scores.value.producer)
+    def like(model: Labelled, shardings: Shardings, what: str) -> "Placement":
+        """Shard as XLA would have sharded an op's result. `what` names its axes in a remark."""
+        assert model.value.producer is not None
+        automatic = shardings.automatic_axes(model.value.producer)
         if automatic is None:
             return Placement()
-        sharded = _sharded_axes(scores, shardings)
-        if not sharded.keys().isdisjoint(roles.queries + roles.keys):
-            raise Declined("the sequence is sharded; shard the batch or the heads instead")
-        if any(axis in roles.depth for x in factors for axis in _sharded_axes(x, shardings)):
-            raise Declined("the head size is sharded; shard the batch or the heads instead")
-        return Placement(*automatic, sharded)
+        return Placement(*automatic, sharded_axes(model, shardings, what))
+
+    def splits(self, axes: Iterable[Axis]) -> bool:
+        return not self.sharded.keys().isdisjoint(axes)
 
     def per_shard(
         self,
@@ -79,7 +78,8 @@ class Placement:
         return [outer.reduce("add", Labelled(x, spread(axes)), parts.values()) for x, axes in pairs]
 
 
-def _sharded_axes(x: Labelled, shardings: Shardings) -> dict[Axis, tuple[MeshAxis, ...]]:
+def sharded_axes(x: Labelled, shardings: Shardings, what: str) -> dict[Axis, tuple[MeshAxis, ...]]:
+    """Declines if a shard would be no whole block of the axes, which `what` names."""
     found = shardings.of(x.value)
     sharded = {}
     for dim, mesh_axes in zip(x.layout, found.dims if found else (), strict=False):
@@ -93,5 +93,5 @@ def _sharded_axes(x: Labelled, shardings: Shardings) -> dict[Axis, tuple[MeshAxi
             if shard_count(taken) != axis.size:
                 break
         if remaining or not all(mesh_axis.is_whole for mesh_axis in mesh_axes):
-            raise Declined("the mesh's axes don't evenly divide the batch and the key heads")
+            raise Declined(f"the mesh's axes don't evenly divide {what}")
     return sharded

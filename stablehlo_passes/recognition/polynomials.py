@@ -17,6 +17,8 @@ _TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class Symbol:
+    """A tensor that varies along `axes`. Two with equal meanings are the same tensor."""
+
     meaning: Hashable
     axes: frozenset[Axis]
     is_indicator: bool = False
@@ -25,6 +27,8 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Sum:
+    """Σ of the summand over some axes. It varies along the others, `axes`."""
+
     over: frozenset[Axis]
     summand: "Monomial"
     axes: frozenset[Axis]
@@ -35,6 +39,8 @@ Monomial = frozenset[tuple[Factor, int]]
 
 
 class Polynomial:
+    """Has the arithmetic operators, with another polynomial or a number."""
+
     def __init__(self, terms: Iterable[tuple[Monomial, float]] = ()) -> None:
         self.terms: dict[Monomial, float] = {}
         for monomial, coefficient in terms:
@@ -50,20 +56,39 @@ class Polynomial:
     def of(*factors: Factor) -> "Polynomial":
         return Polynomial([(_product((factor, 1) for factor in factors), 1.0)])
 
-    def __add__(self, other: "Polynomial") -> "Polynomial":
-        return Polynomial([*self.terms.items(), *other.terms.items()])
+    def __add__(self, other: "Polynomial | float") -> "Polynomial":
+        return Polynomial([*self.terms.items(), *_polynomial(other).terms.items()])
 
-    def __sub__(self, other: "Polynomial") -> "Polynomial":
-        return self + other * -1.0
+    def __neg__(self) -> "Polynomial":
+        return Polynomial((monomial, -c) for monomial, c in self.terms.items())
+
+    def __sub__(self, other: "Polynomial | float") -> "Polynomial":
+        return self + -other
+
+    def __rsub__(self, other: float) -> "Polynomial":
+        return -self + other
 
     def __mul__(self, other: "Polynomial | float") -> "Polynomial":
-        if not isinstance(other, Polynomial):
-            other = Polynomial.number(other)
+        others = _polynomial(other).terms.items()
         return Polynomial(
             (_product([*left, *right]), a * b)
             for left, a in self.terms.items()
-            for right, b in other.terms.items()
+            for right, b in others
         )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: "Polynomial | float") -> "Polynomial":
+        return self * _polynomial(other) ** -1
+
+    def __rtruediv__(self, other: float) -> "Polynomial":
+        return self**-1 * other
+
+    def __pow__(self, exponent: int) -> "Polynomial":
+        base = self if exponent >= 0 else self.reciprocal()
+        if base is None:
+            raise ValueError("a polynomial can be divided only by a single product")
+        return math.prod([base] * abs(exponent), start=Polynomial.number(1))
 
     def reciprocal(self) -> "Polynomial | None":
         """None unless this is one monomial without an indicator."""
@@ -77,6 +102,35 @@ class Polynomial:
     def sum(self, axes: Iterable[Axis]) -> "Polynomial":
         over = frozenset(axes)
         return Polynomial(_sum(monomial, c, over) for monomial, c in self.terms.items())
+
+    def mean(self, axes: Iterable[Axis]) -> "Polynomial":
+        over = frozenset(axes)
+        return self.sum(over) * (1 / size_of(over))
+
+    def replaced(self, symbols: Mapping[Symbol, "Polynomial"]) -> "Polynomial":
+        """With other polynomials in the place of these symbols, also inside sums."""
+
+        def of_factor(factor: Factor) -> Polynomial:
+            if isinstance(factor, Symbol):
+                return symbols.get(factor) or Polynomial.of(factor)
+            if symbols.keys().isdisjoint(_symbols(factor.summand)):
+                return Polynomial.of(factor)
+            return Polynomial([(factor.summand, 1.0)]).replaced(symbols).sum(factor.over)
+
+        total = Polynomial()
+        for monomial, coefficient in self.terms.items():
+            powers = (of_factor(factor) ** power for factor, power in monomial)
+            total += math.prod(powers, start=Polynomial.number(coefficient))
+        return total
+
+    def derivative(self, factor: Factor) -> "Polynomial":
+        """With respect to one factor outside the sums, as if the others did not depend on it."""
+        return Polynomial(
+            (_product([*(monomial - {(f, power)}), *[(f, power - 1)] * (power != 1)]), c * power)
+            for monomial, c in self.terms.items()
+            for f, power in monomial
+            if f == factor
+        )
 
     def substituted(self, factor: Factor, replacement: "Polynomial") -> "Polynomial":
         """With `replacement` wherever `factor` multiplies a monomial once, outside any sum."""
@@ -95,10 +149,6 @@ class Polynomial:
     def equals(self, other: "Polynomial") -> bool:
         return (self - other).is_zero
 
-    def coefficient(self, factor: Factor) -> float:
-        """That of the monomial which is `factor` alone."""
-        return self.terms.get(frozenset([(factor, 1)]), 0.0)
-
     def has_factor(self, factor: Factor, power: int = 1) -> bool:
         """Whether `factor` multiplies every monomial."""
         return bool(self.terms) and all((factor, power) in monomial for monomial in self.terms)
@@ -112,9 +162,18 @@ class Polynomial:
         return _axes_of(pair for monomial in self.terms for pair in monomial)
 
     @property
+    def factors(self) -> set[Factor]:
+        """Those outside the sums."""
+        return {factor for monomial in self.terms for factor, _ in monomial}
+
+    @property
     def symbols(self) -> set[Symbol]:
         """Those inside sums too."""
         return {symbol for monomial in self.terms for symbol in _symbols(monomial)}
+
+
+def _polynomial(x: Polynomial | float) -> Polynomial:
+    return x if isinstance(x, Polynomial) else Polynomial.number(x)
 
 
 def _product(powers: Iterable[tuple[Factor, int]]) -> Monomial:

@@ -12,7 +12,7 @@ def label_operands(
     dot: Dot, result: Layout, pool: AxisPool, name: str
 ) -> tuple[Labelled, Labelled, Axes]:
     """Gives both operands, and the contracted axes, which are new."""
-    lhs, rhs = _sides(dot)
+    lhs, rhs = _operands(dot)
     contracted = _fresh(pool, name, lhs.value, lhs.contracting)
     batch, free = result[: len(lhs.batch)], result[len(lhs.batch) :]
     return (
@@ -26,8 +26,8 @@ def label_from_operand(
     dot: Dot, position: int, known: Layout, pool: AxisPool, name: str
 ) -> tuple[Labelled, Labelled, Axes]:
     """Gives the other operand, whose free axes are new, the result, and the contracted axes."""
-    sides = _sides(dot)
-    own, other = sides[position], sides[1 - position]
+    operands = _operands(dot)
+    own, other = operands[position], operands[1 - position]
     batch, contracted, own_free = (
         tuple(known[dim] for dim in dims) for dims in (own.batch, own.contracting, own.free)
     )
@@ -40,7 +40,9 @@ def label_from_operand(
     )
 
 
-class _Side:
+class _Operand:
+    """An operand of a product, with its dimensions sorted by their part in it."""
+
     def __init__(self, value: Value, batch: Dims, contracting: Dims, free: Dims) -> None:
         self.value, self.batch, self.contracting, self.free = value, batch, contracting, free
 
@@ -50,11 +52,11 @@ class _Side:
         return Labelled(self.value, tuple(placed[dim] for dim in range(self.value.rank)))
 
 
-def _sides(dot: Dot) -> tuple[_Side, _Side]:
+def _operands(dot: Dot) -> tuple[_Operand, _Operand]:
     dims, (lhs, rhs) = dot.dims, dot.operands
     return (
-        _Side(lhs, dims.lhs_batch, dims.lhs_contracting, dims.lhs_free(lhs.rank)),
-        _Side(rhs, dims.rhs_batch, dims.rhs_contracting, dims.rhs_free(rhs.rank)),
+        _Operand(lhs, dims.lhs_batch, dims.lhs_contracting, dims.lhs_free(lhs.rank)),
+        _Operand(rhs, dims.rhs_batch, dims.rhs_contracting, dims.rhs_free(rhs.rank)),
     )
 
 

@@ -9,18 +9,36 @@ from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Reshape, While
 from stablehlo_passes.ir.types import F32, F64, HALF_TYPES, is_float
 
-SOFTMAX_TYPES = (*HALF_TYPES, F32, F64)
+TRACED_FLOATS = (*HALF_TYPES, F32, F64)
+"""Rounding to a narrower float than these is quantization, and no formula ignores that."""
 
 
 def is_rounding(op: Op) -> bool:
     """Whether the op is the identity on real numbers, and keeps at least half precision."""
     if op.name == "stablehlo.reduce_precision":
         return bool(op.attribute("exponent_bits") >= 5 and op.attribute("mantissa_bits") >= 7)
-    return isinstance(op, Convert) and {op.operand.dtype, op.result.dtype} <= set(SOFTMAX_TYPES)
+    return isinstance(op, Convert) and {op.operand.dtype, op.result.dtype} <= set(TRACED_FLOATS)
+
+
+def widens(op: Op | None) -> bool:
+    """Whether the op converts a float of at least half precision to a wider one."""
+    if not isinstance(op, Convert) or not op.is_static or not is_float(op.operand.dtype):
+        return False
+    return is_float(op.result.dtype) and op.result.dtype.itemsize > op.operand.dtype.itemsize >= 2
+
+
+def narrowest(value: Value) -> Value:
+    """The value before any converts that lose nothing, up to a wall."""
+    while (op := value.producer) and widens(op) and not op.wall:
+        value = op.operand
+    return value
 
 
 class Sources:
+    """Finds the tensor that another is a copy of, and remembers the walls that were in the way."""
+
     def __init__(self, constants: ConstantValues, through_repeats: bool) -> None:
+        """With `through_repeats`, a tensor that repeats a smaller one counts as a copy of it."""
         self.constants = constants
         self.through_repeats = through_repeats
         self.walls: dict[Op, None] = {}

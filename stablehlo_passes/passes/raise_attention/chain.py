@@ -21,7 +21,7 @@ from stablehlo_passes.passes.raise_attention.logits import (
     Step,
     Tanh,
 )
-from stablehlo_passes.passes.raise_attention.terms import Terms, opaque
+from stablehlo_passes.passes.raise_attention.terms import ScoreTerms, opaque
 from stablehlo_passes.recognition.polynomials import Polynomial
 from stablehlo_passes.recognition.sources import Sources, is_rounding
 
@@ -29,7 +29,7 @@ from stablehlo_passes.recognition.sources import Sources, is_rounding
 class Chain:
     """The steps so far. What is then subtracted, such as each row's maximum, is the shift."""
 
-    def __init__(self, path: Path, scores: Labelled, terms: Terms, sources: Sources) -> None:
+    def __init__(self, path: Path, scores: Labelled, terms: ScoreTerms, sources: Sources) -> None:
         self.steps: list[Step] = [Round(scores.value.dtype)]
         self.logits = opaque(scores)
         """The term after the last step."""

@@ -1,15 +1,12 @@
 """Replaces the exits of a match with the results of the composites."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
-from stablehlo_passes.analysis.axes import Labelled, flatten, without
+from stablehlo_passes.analysis.axes import Labelled, flatten
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.description import Attention, Residuals
-from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.ir import Op, Rewriter, Value, walls
-from stablehlo_passes.ir.ordering import in_block_order
+from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir.types import F32, DType
 from stablehlo_passes.passes.raise_attention import local
 from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
@@ -18,6 +15,7 @@ from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Multiply,
 from stablehlo_passes.passes.raise_attention.matching import Match, gradient_layouts
 from stablehlo_passes.passes.raise_attention.plan import BuiltStep, Plan, Times
 from stablehlo_passes.recognition.expressions import Narrowing
+from stablehlo_passes.recognition.replacement import Replacement
 
 Shards = Mapping[Labelled, Labelled]
 
@@ -25,36 +23,30 @@ Shards = Mapping[Labelled, Labelled]
 class Emitter:
     """Factors are applied here, on whole tensors. `local` builds what each device runs."""
 
-    def __init__(self, match: Match, rewriter: Rewriter) -> None:
-        self._match, self._rewriter = match, rewriter
-        self._b = LabelledBuilder(rewriter)
+    def __init__(self, match: Match, replacement: Replacement) -> None:
+        self._match, self._replacement, self._b = match, replacement, replacement.b
         self._narrowed = Narrowing(self._b, match.expressions)
-        self._replacements: dict[Value, Value] = {}
 
-    def emit(self, product: Op) -> Plan:
+    def emit(self) -> Plan:
         match = self._match
         outputs = [exit for exit in match.exits if exit.kind is Kind.OUT]
         gradients = [exit for exit in match.exits if exit.kind is not Kind.OUT]
-        self._insert_before_first(match.exits, product)
+        self._insert_before_first(match.exits)
         plan = self._plan()
         out, *saved = self._forward(plan, is_training=bool(gradients))
         for exit in outputs:
             self._deliver(exit, out)
         if gradients:
-            self._insert_before_first(gradients, product)
+            self._insert_before_first(gradients)
             self._backward(plan, out, saved, gradients)
-        # What cancels, such as the shift by the maximum, is dropped without being looked at.
-        decline_if_any(walls.lost_by(self._replacements, self._rewriter.created))
-        self._rewriter.replace_values(self._replacements)
+        self._replacement.rounding = match.rounding
         return plan
 
-    def _insert_before_first(self, exits: Sequence[Exit], product: Op) -> None:
-        first = min((exit.op for exit in exits), key=in_block_order)
+    def _insert_before_first(self, exits: Sequence[Exit]) -> None:
+        first = self._replacement.insert_before_first(exit.op for exit in exits)
         values = self._match.v and self._match.v.value.producer
         if values and values.block == first.block and not values.precedes(first):
             raise Declined("the values are computed only after their own gradient")
-        self._rewriter.insert_before(first)
-        self._rewriter.locate_at(product)
 
     def _plan(self) -> Plan:
         b, match, scalings = self._b, self._match, self._match.scalings
@@ -109,7 +101,7 @@ class Emitter:
         def body(b: LabelledBuilder, shards: Shards) -> Sequence[Labelled]:
             return local.forward(b, plan.mapped(shards.__getitem__), is_training)
 
-        return self._match.placement.per_shard(self._rewriter, plan.tensors, results, body)
+        return self._match.placement.per_shard(self._b.plain, plan.tensors, results, body)
 
     def _backward(
         self, plan: Plan, out: Labelled, saved: Sequence[Labelled], exits: Sequence[Exit]
@@ -118,7 +110,7 @@ class Emitter:
         assert match.d_out is not None
         # The cotangent may be the output itself.
         d_out = Labelled(
-            self._replacements.get(match.d_out.value, match.d_out.value), match.d_out.layout
+            self._replacement.values.get(match.d_out.value, match.d_out.value), match.d_out.layout
         )
         scaled = self._scaled(d_out, match.scalings.out, F32) if match.scalings.out else d_out
         residuals = Residuals(saved[0], saved[1], scaled)
@@ -139,7 +131,7 @@ class Emitter:
 
         inputs = list(dict.fromkeys([*plan.tensors, *residuals]))
         wanted = [*types.values(), *((other.axes, F32) for other in others)]
-        values = match.placement.per_shard(self._rewriter, inputs, wanted, body)
+        values = match.placement.per_shard(self._b.plain, inputs, wanted, body)
         results = dict(zip(types, values, strict=False))
         for exit, value in zip(of_logits, values[len(types) :], strict=True):
             self._deliver(exit, value)
@@ -160,15 +152,8 @@ class Emitter:
                 self._deliver(exit, b.reduce("add", products, depth))
 
     def _deliver(self, exit: Exit, result: Labelled) -> None:
-        b, wanted = self._b, exit.tensor
-        if exit.factors:
-            result = self._scaled(result, exit.factors, F32)
-        if summed := without(result.axes, wanted.axes):
-            result = b.reduce("add", b.convert(result, F32), summed)
-        if not math.isclose(exit.coefficient, 1, rel_tol=1e-9):
-            result = b.multiply(b.convert(result, F32), exit.coefficient)
-        result = b.convert(result, wanted.value.dtype)
-        self._replacements[wanted.value] = b.arrange(result, wanted.layout)
+        scaled = self._scaled(result, exit.factors, F32) if exit.factors else result
+        self._replacement.deliver(exit.tensor, scaled, exit.coefficient)
 
     def _scaled(self, x: Labelled, factors: Factors, dtype: DType) -> Labelled:
         b = self._b

@@ -2,21 +2,22 @@
 
 With E = exp(logits - shift) for any shift that is constant along the keys:
 
-    P = E / Σ_key E          out = Σ_key P·F·v          d_v = Σ_query P·F·d_out
-    G = F·Σ_depth d_out·v    d_logits = P·G - P·Σ_key P·G
+    out = Σ_key E·F·v / Σ_key E
 
 F is any product of given tensors: dropout's mask, a factor for each head or key. The probabilities,
 and the sum below them, may also be multiplied by the masks of the logits. A sink adds
-exp(sink - shift) to that sum.
+exp(sink - shift) to that sum. Every gradient is derived from this one formula.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, common
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.passes.raise_attention.factors import Factors
+from stablehlo_passes.recognition.functions import grouped
+from stablehlo_passes.recognition.gradients import gradient
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 
 
@@ -90,12 +91,13 @@ class Softmax:
         if reciprocal is None:
             raise Declined("the softmax's sum is zero for the queries that a mask hides")
         self._reciprocal = reciprocal
+        # A second shift, as in exp(x) * exp(shift), adds a symbol with fewer axes.
+        self._exponential = max(weights.symbols, key=lambda symbol: len(symbol.axes))
 
     def add_sink(self, sink: Sink) -> None:
         """The whole sum becomes one symbol, so that it has a reciprocal."""
-        whole = Symbol("the sum, with the sink", self.total.axes | sink.weight.axes)
-        self.sink, self.total = sink, Polynomial.of(whole)
-        self._reciprocal = Polynomial([(frozenset([(whole, -1)]), 1.0)])
+        self.sink, self.total = sink, grouped(self.total + sink.weight)
+        self._reciprocal = 1 / self.total
 
     def normal_form(self, term: Polynomial) -> Polynomial:
         """With a sink, writes the keys' sum as the whole less the sink, so that terms cancel."""
@@ -117,7 +119,7 @@ class Softmax:
         """The term's ratio to `out`, if it has one."""
         match operands_in(term):
             case [v] if self.v in (None, v):
-                ratio = self._fit(term, v, self.keys)
+                ratio = self._fit(term, lambda weighting: self._output(weighting, operand(v)))
                 self.v = v if ratio else self.v
                 return ratio
         return None
@@ -127,7 +129,7 @@ class Softmax:
             case [d_out] if self.d_out in (None, d_out):
                 if common(summed + d_out.axes, self.keys):
                     return None
-                ratio = self._fit(term, d_out, summed)
+                ratio = self._fit(term, lambda each: self._d_v(each, d_out).sum(summed))
                 self.d_out = d_out if ratio else self.d_out
                 return ratio
         return None
@@ -140,9 +142,9 @@ class Softmax:
             return _as_one_of(term, self.d_logits, slopes)
         for d_out, v in self._cotangent_and_values(term):
             weighting = self.weighting or self._guess(term)
-            weighted = self._weighted(weighting) * (operand(d_out) * operand(v)).sum(value_depth)
-            mean = weighted.sum(self.keys) * self._reciprocal
-            if found := _as_one_of(term, d_logits := weighted - self._summand * mean, slopes):
+            out = self._output(weighting, operand(v))
+            d_logits = _of_exponent(self._exponential, out, d_out, value_depth)
+            if found := _as_one_of(term, d_logits, slopes):
                 self.v, self.d_out, self.weighting, self.d_logits = v, d_out, weighting, d_logits
                 return found
         return None
@@ -152,9 +154,8 @@ class Softmax:
         if self.sink is None or weighting is None:
             return None
         for d_out, v in self._cotangent_and_values(term):
-            products = self._weighted(weighting) * operand(d_out) * operand(v)
-            d_sink = products.sum(value_depth + self.keys) * self._reciprocal * self.sink.weight
-            if ratio := term.ratio_to(d_sink.sum(summed) * -1.0):
+            [weight], out = self.sink.weight.symbols, self._output(weighting, operand(v))
+            if ratio := term.ratio_to(_of_exponent(weight, out, d_out, value_depth).sum(summed)):
                 self.v, self.d_out, self.weighting = v, d_out, weighting
                 return ratio
         return None
@@ -171,8 +172,10 @@ class Softmax:
         if not missing or missing.indicators:
             return None
         for d_out, v in self._cotangent_and_values(term):
-            products = self._weighted(own) * operand(d_out) * operand(v)
-            if ratio := term.ratio_to(products.sum(value_depth + summed)):
+            factor = Symbol("the missing factors", self._summand.axes)
+            out = self._output(own, Polynomial.of(factor) * operand(v))
+            d_factor = gradient(out, operand(d_out), factor, value_depth)
+            if ratio := term.ratio_to(d_factor.sum(summed)):
                 self.v, self.d_out, self.weighting = v, d_out, weighting
                 return ratio, own.factors
         return None
@@ -184,9 +187,17 @@ class Softmax:
                 if not common(d_out.axes, self.keys):
                     yield d_out, v
 
-    def _fit(self, term: Polynomial, x: Labelled, summed: Axes) -> float | None:
+    def _output(self, weighting: Weighting, v: Polynomial) -> Polynomial:
+        return (self._weighted(weighting) * v).sum(self.keys)
+
+    def _d_v(self, weighting: Weighting, d_out: Labelled) -> Polynomial:
+        """Each query's part of it. It does not depend on v, which may be unknown so far."""
+        v = Symbol("v", frozenset(self.keys))
+        return gradient(self._output(weighting, Polynomial.of(v)), operand(d_out), v, ())
+
+    def _fit(self, term: Polynomial, formula: Callable[[Weighting], Polynomial]) -> float | None:
         weighting = self.weighting or self._guess(term)
-        ratio = term.ratio_to((self._weighted(weighting) * operand(x)).sum(summed))
+        ratio = term.ratio_to(formula(weighting))
         self.weighting = weighting if ratio else self.weighting
         return ratio
 
@@ -201,6 +212,11 @@ class Softmax:
     def _weighted(self, weighting: Weighting) -> Polynomial:
         masks = self._masks if weighting.is_masked_again else Factors()
         return self._summand * self._reciprocal * masks.term * weighting.factors.term
+
+
+def _of_exponent(exponential: Symbol, out: Polynomial, d_out: Labelled, depth: Axes) -> Polynomial:
+    """The gradient of x, where the symbol is exp(x), for each query apart."""
+    return gradient(out, operand(d_out), exponential, depth) * Polynomial.of(exponential)
 
 
 def _as_one_of(

@@ -27,11 +27,11 @@ from stablehlo_passes.passes.raise_attention.masking import (
     Masking,
     Surroundings,
 )
-from stablehlo_passes.passes.raise_attention.tracing import Trace
+from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
 from stablehlo_passes.recognition.expressions import Expressions
-from stablehlo_passes.recognition.placement import Placement
+from stablehlo_passes.recognition.placement import Placement, sharded_axes
 from stablehlo_passes.recognition.polynomials import Symbol
-from stablehlo_passes.recognition.sources import SOFTMAX_TYPES, Sources
+from stablehlo_passes.recognition.sources import TRACED_FLOATS, Sources
 
 Objections = Callable[[Form], Iterable[str]]
 """Gives a back end's reasons against an attention."""
@@ -83,7 +83,7 @@ def gradient_layouts(roles: Roles) -> dict[Kind, Layout]:
 class Matcher:
     """Goes on after an obstacle as far as it can, so that one remark names them all."""
 
-    def __init__(self, trace: Trace, sources: Sources, assume_visible_key: bool) -> None:
+    def __init__(self, trace: ScoreTrace, sources: Sources, assume_visible_key: bool) -> None:
         self._trace, self._chain, self._sources = trace, trace.chain, sources
         self._assume_visible_key = assume_visible_key
         self._obstacles = list(trace.problems)
@@ -157,7 +157,7 @@ class Matcher:
         with self._noting_obstacle():
             masking = self._masking(steps, roles, around)
         with self._noting_obstacle():
-            placement = Placement.like(trace.scores, [trace.lhs, trace.rhs], roles, shardings)
+            placement = _placement(trace, roles, shardings)
 
         empty_rows = masking.empty_rows or EmptyRows.ZERO
         keep_layout = smallest(roles.scores, tuple(scalings.keep.axes))
@@ -213,7 +213,7 @@ class Matcher:
             names = " and ".join(sorted(map(type_name, others)))
             self._obstacles.append(f"q, k or v is {names}; fused attention needs bf16, f16 or f32")
         rounded = {step.dtype for step in self._chain.steps if isinstance(step, Round)}
-        if rounded - set(SOFTMAX_TYPES):
+        if rounded - set(TRACED_FLOATS):
             self._obstacles.append("the scores are not computed in a float of 16 bits or more")
         # A factor could take an operand out of f16's range.
         if dtypes == {BF16} or (dtypes == {F16} and not has_factors):
@@ -295,6 +295,18 @@ class Matcher:
         coefficient = exit.coefficient / (1 if exit.kind is Kind.D_V else scale)
         exit = dataclasses.replace(exit, coefficient=coefficient, factors=factors)
         return exits.extended(exit, axes.flatten(layout), form.dtype, self._sources)
+
+
+def _placement(trace: ScoreTrace, roles: Roles, shardings: Shardings) -> Placement:
+    """Each device must have whole sequences and whole heads."""
+    what = "the batch and the key heads"
+    placement = Placement.like(trace.scores, shardings, what)
+    if placement.splits(roles.queries + roles.keys):
+        raise Declined("the sequence is sharded; shard the batch or the heads instead")
+    for x in (trace.lhs, trace.rhs) if placement.mesh else ():
+        if axes.common(sharded_axes(x, shardings, what), roles.depth):
+            raise Declined("the head size is sharded; shard the batch or the heads instead")
+    return placement
 
 
 def _by_row_or_key(exit: Exit, roles: Roles, on_rows: Factors, on_keys: Factors) -> Exit:

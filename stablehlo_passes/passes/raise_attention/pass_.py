@@ -7,28 +7,163 @@ from it and proves which values are attention's results, `matching` checks that 
 give them, and `emission` replaces them.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.axes import AxisPool
+from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends.cudnn.attention.support import obstacles_to_a_gain
 from stablehlo_passes.composites.attention.description import Form
-from stablehlo_passes.framework.passes import Pass, PassContext, option
-from stablehlo_passes.passes.raise_attention.search import Search
+from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import PassContext, option
+from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.ir import Module, Op, Source
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Call, Dot
+from stablehlo_passes.ir.types import F32
+from stablehlo_passes.passes.raise_attention.concatenations import split_sink_columns
+from stablehlo_passes.passes.raise_attention.emission import Emitter
+from stablehlo_passes.passes.raise_attention.logits import Path, find_path
+from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
+from stablehlo_passes.passes.raise_attention.masking import BiasForm
+from stablehlo_passes.passes.raise_attention.matching import Match, Matcher
+from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
+from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
+from stablehlo_passes.recognition.recognizer import Recognizer, Search
+from stablehlo_passes.recognition.replacement import Replacement
+from stablehlo_passes.recognition.sources import Sources
 
 
 @dataclass(frozen=True)
-class RaiseAttention(Pass):
+class Guess:
+    """That a product's result is the scores, and reaches the softmax along this path."""
+
+    path: Path
+    sources: Sources
+    pool: AxisPool
+
+
+@dataclass(frozen=True)
+class RaiseAttention(Recognizer[Guess, Match]):
     """Find attention in plain arithmetic, with its gradient, and emit composites."""
 
     name = "raise-attention"
-    exact = False
+    anchors = ("exponential", "exp2")
 
     assume_visible_key: bool = option(
         False, "promise that the masks and biases leave every query at least one key"
     )
     only_profitable: bool = option(False, "raise only what the target's kernel runs, and gains by")
 
-    def run(self, context: PassContext) -> None:
-        def objections(form: Form) -> list[str]:
-            return list(obstacles_to_a_gain(form, context.target)) if self.only_profitable else []
+    def guesses(self, anchor: Op, search: Search) -> Iterator[Guess]:
+        """Key heads that are repeated are first taken for one head that several queries share.
 
-        Search(context, self.assume_visible_key, objections).run()
+        That fails where the copies are sharded or differentiated as heads of their own.
+        """
+        if path := find_path(anchor):
+            for through_repeats in (True, False):
+                yield Guess(path, Sources(search.constants, through_repeats), AxisPool())
+
+    def match(self, guess: Guess, search: Search) -> Match | None:
+        path, sources, pool = guess.path, guess.sources, guess.pool
+        trace = ScoreTrace(path, sources, pool)
+        if trace.problems and trace.softmax and trace.softmax.weighting:
+            trace = ScoreTrace(path, sources, pool, expected=trace.softmax.weighting)
+        if not trace.resembles_attention and not find_lookalike(path.exponential):
+            return None
+
+        def objections(form: Form) -> list[str]:
+            target = search.context.target
+            return list(obstacles_to_a_gain(form, target)) if self.only_profitable else []
+
+        return Matcher(trace, sources, self.assume_visible_key).match(search.shardings, objections)
+
+    def most_telling(self, reasons: Sequence[Declined]) -> Declined:
+        """The last guess assumes the least."""
+        return reasons[-1]
+
+    def emit(self, match: Match, replacement: Replacement) -> list[str]:
+        return [_describe(match, Emitter(match, replacement).emit().bias_size)]
+
+    def run(self, context: PassContext) -> None:
+        if self._anchors_in(context.module):
+            super().run(context)
+
+    def visit_anchors(self, search: Search) -> None:
+        """Each product is tried once, and has the remark: its line is the one that users know."""
+        context, refusals = search.context, self._prepare(search)
+        tried: set[Dot] = set()
+        pathless: list[Op] = []
+        for anchor in self._anchors_in(context.module):
+            path = None if anchor.is_erased or isinstance(anchor, Call) else find_path(anchor)
+            if path is None:
+                pathless.append(anchor)
+            elif path.product not in tried:
+                tried.add(path.product)
+                with context.attempt(path.product):
+                    try:
+                        self.raise_at(anchor, search, place=path.product)
+                    except Declined as obstacle:
+                        raise Declined(refusals.get(path.product.source, str(obstacle))) from None
+        lookalikes = (find_lookalike(op) for op in pathless if not op.is_erased)
+        for product, obstacles in dict(filter(None, lookalikes)).items():
+            if product not in tried:
+                with context.attempt(product):
+                    decline_if_any(obstacles)
+
+    def _prepare(self, search: Search) -> dict[Source | None, str]:
+        """Brings sinks and `shard_map`s into forms that can be traced.
+
+        Gives the reasons why an attention in a `shard_map` would not be fused even together with
+        its gradient. They tell more than that its scores leave the `shard_map`.
+        """
+        rewriter, refusals = search.context.rewriter, dict[Source | None, str]()
+
+        def can_raise(exponential: Op) -> bool:
+            try:
+                return self.with_match(exponential, search, lambda match: None)
+            except Declined as refusal:
+                path = find_path(exponential)
+                refusals[path.product.source if path else None] = str(refusal)
+                return False
+
+        split_sink_columns(rewriter)
+        recompute_scores(rewriter, can_raise)
+        simplify(rewriter)
+        search.shardings = Shardings(search.context.module)
+        return refusals
+
+    def _anchors_in(self, module: Module) -> list[Op]:
+        """The exponentials, and the calls that hide one."""
+        ops = ops_outside_own_decompositions(module)
+        exponentials = [op for op in ops if op.short_name in self.anchors]
+        hiding = {[*op.ancestors()][-1].attribute("sym_name") for op in exponentials}
+        return exponentials + [
+            op for op in ops if isinstance(op, Call) and op.callee in hiding and op.results
+        ]
+
+
+def _describe(match: Match, bias_size: int) -> str:
+    form, options = match.form, match.form.options
+    sizes = form.sizes
+    scores = sizes.batch * sizes.heads * sizes.queries * sizes.keys
+
+    def with_cost(name: str, size: int) -> str:
+        return (
+            f"{name} as large as the scores"
+            if size == scores > sizes.queries * sizes.keys
+            else name
+        )
+
+    features = {
+        "f32": form.dtype == F32,
+        "causal": options.causal,
+        f"window {options.window}": options.window,
+        f"capped at {options.cap:g}": options.cap,
+        with_cost("a bias", bias_size): match.masking.bias is not BiasForm.NONE,
+        with_cost("a dropout mask", form.dropout_size): form.dropout_size,
+        "a sink": form.has_sink,
+        "its gradient": form.is_training,
+    }
+    present = ", ".join(name for name, is_present in features.items() if is_present)
+    return f"attention{f' ({present})' if present else ''}: {sizes}"

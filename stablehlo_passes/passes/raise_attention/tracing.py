@@ -1,13 +1,11 @@
-"""Follows everything that is computed from the scores, until each strand ends in a formula.
+"""Follows everything that is computed from the scores, until each path ends in a known formula.
 
 Nothing here knows how a library spells attention or its gradient. Each op extends a polynomial, and
-a value whose polynomial is one of `formulas` is an exit. If any strand ends elsewhere, the scores
-would have to be computed after all, and the attention is declined.
+a value whose polynomial is one of `formulas` is an exit: the fused kernel can give it. If any path
+ends elsewhere, the scores would have to be computed after all, and the attention is declined.
 """
 
 import dataclasses
-import heapq
-from typing import Any
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
@@ -23,17 +21,20 @@ from stablehlo_passes.passes.raise_attention.factors import Factors
 from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting, operands_in
 from stablehlo_passes.passes.raise_attention.guards import Guards, Subject
 from stablehlo_passes.passes.raise_attention.logits import Multiply, Path, Round
-from stablehlo_passes.passes.raise_attention.terms import VALUE_DEPTH, Terms, opaque
+from stablehlo_passes.passes.raise_attention.terms import VALUE_DEPTH, ScoreTerms, opaque
 from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.polynomials import Polynomial
 from stablehlo_passes.recognition.sources import Sources
+from stablehlo_passes.recognition.terms import Traced
+from stablehlo_passes.recognition.trace import Trace
 
 _DEPTH = "depth"
-_MAX_OPS = 400
 
 
-class Trace:
-    """Runs when it is made. It changes nothing in the module."""
+class ScoreTrace(Trace[ScoreTerms]):
+    """Runs when it is made, and collects the exits and the problems."""
+
+    max_ops = 400
 
     def __init__(
         self, path: Path, sources: Sources, pool: AxisPool, expected: Weighting | None = None
@@ -43,7 +44,7 @@ class Trace:
         self.scores = Labelled(product.result, layout)
         self.lhs, self.rhs, self.depth = products.label_operands(product, layout, pool, _DEPTH)
         guards = Guards(sources, self._subject_of, self._reduces_keys)
-        self.terms = Terms(sources, pool, self.scores.axes, guards)
+        super().__init__(ScoreTerms(sources, pool, self.scores.axes, guards), product.block)
         self.terms.products.append(product)
         self.chain = Chain(path, self.scores, self.terms, sources)
         self.softmax: Softmax | None = None
@@ -61,29 +62,30 @@ class Trace:
         self._backward: set[Value] = set()
         """The values that are computed from the cotangent."""
         self._outputs: dict[Value, tuple[Labelled, Polynomial]] = {}
-        self._pending: list[Any] = []
-        self._seen: set[Op] = set()
         self._expected = expected
-        self._run()
+        self._arrive(self.scores, self.chain.logits)
+        self._conclude(is_complete=self.run())
 
-    def _run(self) -> None:
-        self._record(self.scores, self.chain.logits)
-        while self._pending and len(self._seen) <= _MAX_OPS:
-            op = heapq.heappop(self._pending).obj
-            is_backward = not self._backward.isdisjoint(op.operands)
-            self._backward.update(op.results if is_backward else ())
-            try:
-                self._visit(op)
-            except Declined as problem:
-                is_backward = is_backward or not self._backward.isdisjoint(op.results)
-                self.problems.append(reasons.UNKNOWN_GRADIENT if is_backward else str(problem))
+    def visit(self, op: Op) -> None:
+        is_backward = not self._backward.isdisjoint(op.operands)
+        self._backward.update(op.results if is_backward else ())
+        try:
+            self._visit(op)
+        except Declined as problem:
+            is_backward = is_backward or not self._backward.isdisjoint(op.results)
+            self.problems.append(reasons.UNKNOWN_GRADIENT if is_backward else str(problem))
+
+    def leaves_block(self, value: Value) -> None:
+        self.problems.append("a loop or a branch uses the scores or the probabilities")
+
+    def _conclude(self, is_complete: bool) -> None:
         # A forward pass that is not understood has a gradient that isn't either.
         causes = [problem for problem in self.problems if problem != reasons.UNKNOWN_GRADIENT]
         if self.problems and not causes and self.chain.is_multiplied_late:
             causes = [reasons.LATE_FACTOR_GRADIENT]
         self.problems = causes or self.problems
-        if self._pending and not self.problems:
-            self.problems.append(f"over {_MAX_OPS} ops are computed from the scores")
+        if not is_complete and not self.problems:
+            self.problems.append(f"over {self.max_ops} ops are computed from the scores")
 
     @property
     def walls(self) -> list[str]:
@@ -94,7 +96,7 @@ class Trace:
     def nearby_walls(self) -> list[str]:
         """Those that may hide a number, or that a tensor is the same as another."""
         nearby = list(self._sources.walls)
-        for op in sorted(self._seen, key=in_block_order):
+        for op in sorted(self.met, key=in_block_order):
             nearby += [op] if op.is_marker else []
             for x in op.operands:
                 while (source := x.producer) and x not in self.terms:
@@ -105,14 +107,6 @@ class Trace:
                         break
                     x = source.operand
         return walls.reasons(nearby)
-
-    def _follow(self, value: Value) -> None:
-        for user in value.users:
-            if user.block != self._path.product.block:
-                self.problems.append("a loop or a branch uses the scores or the probabilities")
-            elif user not in self._seen:
-                self._seen.add(user)
-                heapq.heappush(self._pending, in_block_order(user))
 
     def _visit(self, op: Op) -> None:
         gradients = [x for x in op.operands if x in self._gradients]
@@ -130,50 +124,45 @@ class Trace:
         if isinstance(op, Dot) and op.is_static and self._traced_operands(op):
             self._extend_product(op)
         elif step := self._evaluate(op):
-            self._record(*step)
+            self._arrive(*step)
         elif op.is_static and _can_defer(op):
             self.terms.deferred.add(op.result)
-            self._follow(op.result)
+            self.follow(op.result)
         else:
             raise Declined(reasons.other_use(op, self.chain.weights is not None))
 
     def _traced_operands(self, op: Op) -> list[Labelled]:
         return [self.terms.labelled(x) for x in op.operands if x in self.terms.layouts]
 
-    def _evaluate(self, op: Op) -> tuple[Labelled, Polynomial] | None:
+    def _evaluate(self, op: Op) -> Traced | None:
         """The result's layout and term, if a traced operand determines them."""
-        if len(op.results) != 1 or not op.is_static:
+        if len(op.results) != 1 or not op.is_static or axes.repeats_data(op):
             return None
-        traced = self._traced_operands(op)
         if isinstance(op, Elementwise):
-            full = next((x for x in traced if x.value.rank == op.result.rank), None)
-            if full is None:
+            if (layout := self.terms.elementwise_layout(op)) is None:
                 return self._times_output(op)
-            result = Labelled(op.result, full.layout)
             if op in self._path.inputs:
-                return result, self.chain.advance(op, full.layout, self.problems)
-            return result, self.terms.elementwise(op, full.layout)
-        if [x.value for x in traced] != op.operands[:1]:
+                term = self.chain.advance(op, layout, self.problems)
+                return Traced(Labelled(op.result, layout), term)
+        elif [x.value for x in self._traced_operands(op)] != op.operands[:1]:
             return None
-        if axes.moves_data_only(op) and not axes.repeats_data(op):
-            layout = axes.result_layout(op, traced[0].layout, split=True)
-            if layout is None:
+        traced = self.terms.evaluate(op)
+        if axes.moves_data_only(op):
+            if traced is None:
                 raise Declined("a reshape mixes the axes of the scores")
-            return Labelled(op.result, layout), self.terms[op.operand]
-        if isinstance(op, Reduce):
-            result, term = self.terms.reduction(op)
-            self._notice_softmax(self.terms[op.operand], term, traced[0], result)
-            return result, term
-        return None
+        elif traced and isinstance(op, Reduce):
+            before = self.terms.labelled(op.operand)
+            self._notice_softmax(self.terms[op.operand], traced.term, before, traced.tensor)
+        return traced
 
-    def _times_output(self, op: Op) -> tuple[Labelled, Polynomial] | None:
+    def _times_output(self, op: Op) -> Traced | None:
         """The gradient of a late division by the sum may reuse the quotient, which is an exit."""
         if op.short_name == "multiply":
             for x, y in (op.operands, op.operands[::-1]):
                 if x in self._outputs:
                     output, term = self._outputs[x]
                     product = term * self.terms.of(Labelled(y, output.layout))
-                    return Labelled(op.result, output.layout), product
+                    return Traced(Labelled(op.result, output.layout), product)
         return None
 
     def _notice_softmax(
@@ -192,7 +181,8 @@ class Trace:
         if softmax is None or softmax.sink or softmax.weighting or shift is None:
             return
         weight = term - softmax.total
-        if (exponent := self.terms.exponent_of(weight)) and weight.axes.isdisjoint(softmax.keys):
+        exponent = self.terms.exponentials.exponent_of(weight)
+        if exponent and weight.axes.isdisjoint(softmax.keys):
             logit = exponent - shift
             if parts := (0.0, Factors()) if logit.is_zero else Factors.making_up(logit):
                 softmax.add_sink(Sink(*parts, weight))
@@ -211,7 +201,7 @@ class Trace:
         self.terms.products.append(op)
         # An einsum can also just multiply, or sum what a factor's gradient needs.
         if not axes.without(other.axes, x.axes) and (not summed or len(other.axes) == len(x.axes)):
-            self._record(result, (term * self.terms.of(other)).sum(summed))
+            self._arrive(result, (term * self.terms.of(other)).sum(summed))
             return
         self.resembles_attention |= bool(summed) and not self._mixes_experts(other)
         product = (term * self.terms.of_factor(other)).sum(summed)
@@ -219,14 +209,15 @@ class Trace:
             return
         if not term.ratio_to(weights * Factors.inside(term).term):
             raise Declined(self._why_no_output(x, other) or reasons.NOT_A_SOFTMAX)
-        self._record(result, product)  # The division by the sum may still follow.
+        self._arrive(result, product)  # The division by the sum may still follow.
 
     def _mixes_experts(self, values: Labelled) -> bool:
         """There each row has values of its own, though it has no keys of its own."""
         has_own = [set(self.scores.axes) <= set(x.axes) for x in (values, self.lhs, self.rhs)]
         return has_own == [True, False, False]
 
-    def _record(self, x: Labelled, term: Polynomial) -> None:
+    def _arrive(self, x: Labelled, term: Polynomial) -> None:
+        """Note an exit, or else record the value and go on."""
         weights = self.chain.weights
         if x.value.dtype == F64 and weights and weights.symbols <= term.symbols:
             self.problems.append(reasons.IN_F64)
@@ -235,12 +226,11 @@ class Trace:
         has_depth = bool(axes.without(x.axes, self.scores.axes))
         if self._exit_at(x, term) if has_depth else self._exit_at_factor_gradient(x, term):
             return
-        self.terms.trace(x, term)
+        self.record(x, term)
         if len(operands_in(term)) > 1:
             self._backward.add(x.value)
         if not has_depth and (gradient := self._as_gradient(x, term)):
             self._gradients[x.value] = gradient
-        self._follow(x.value)
 
     def _exit_at(self, x: Labelled, term: Polynomial) -> bool:
         if self.softmax is None:
@@ -339,16 +329,16 @@ class Trace:
         step = self._evaluate(op)
         if step is None or self.softmax is None:
             return False
-        result, term = step[0], self.softmax.normal_form(step[1])
+        result, term = step.tensor, self.softmax.normal_form(step.term)
         # A zero is the gradient through a maximum that nobody stopped.
         if term.is_zero or self._as_gradient(result, term) or self._is_rescaled(term, x):
-            self._record(result, term)
+            self._arrive(result, term)
             return True
         summed = axes.without(self.scores.axes, result.axes)
         if (
             gradient.kind is not Kind.D_SINK
             and summed
-            and step[1].equals(self.terms[x].sum(summed))
+            and step.term.equals(self.terms[x].sum(summed))
         ):
             self.exits.append(dataclasses.replace(gradient, tensor=result))
             return True
@@ -370,11 +360,11 @@ class Trace:
         )
         factor, source = self._sources.unscaled(other)
         keys = set(self.softmax.keys)
-        for side, opposite in ((self.lhs, self.rhs), (self.rhs, self.lhs)):
-            is_k = keys <= set(side.axes)
+        for operand, opposite in ((self.lhs, self.rhs), (self.rhs, self.lhs)):
+            is_k = keys <= set(operand.axes)
             # A bias that is another product of q has a gradient of the same form as k's.
             keeps_its_axes = set(summed).isdisjoint(self._sources.unscaled(opposite)[1].axes)
-            is_factor = source == self._sources.unscaled(side)[1]
+            is_factor = source == self._sources.unscaled(operand)[1]
             if is_factor and keeps_its_axes and is_k == (keys <= set(summed)):
                 if len(gradient.passed) != len(self.chain.suffixes[0]):
                     raise Declined(reasons.UNKNOWN_GRADIENT)

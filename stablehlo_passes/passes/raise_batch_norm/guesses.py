@@ -1,10 +1,7 @@
-"""Guesses, from a square root, which tensor is normalized. `matching` then proves a guess."""
+"""Guesses, from a square root, which tensor is normalized and along which dimension."""
 
-import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from stablehlo_passes.analysis.axes import moves_data_only, repeats_data
 from stablehlo_passes.analysis.constant_values import ConstantValues
@@ -12,78 +9,55 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Elementwise, Reduce, ShardingConstraint
 from stablehlo_passes.ir.types import is_float
+from stablehlo_passes.recognition.formulas.formula import Guess
+from stablehlo_passes.recognition.neighborhood import reachable, rearranges, without_constant
+from stablehlo_passes.recognition.sources import narrowest, widens
 
-_SEARCH_LIMIT = 48
-"""How many values one search visits, which keeps the pass linear."""
+_MAX_INPUTS = 6
 _AFFINE_DEPTH = 3
 _AFFINE = ("add", "subtract", "multiply")
 _GATHERING = ("all_reduce", "concatenate", "slice")
 
 
 @dataclass(frozen=True)
-class Anchor:
-    root: Op
-    """Raises `variance + epsilon` to the power of one half, or of minus one half."""
+class BatchNormGuess(Guess):
+    """The anchor raises `variance + epsilon` to the power of one half, or of minus one half."""
+
+    feature_index: int
     variance: Value
     epsilon: float
+    is_inverse: bool
     is_training: bool
-    inputs: list[Value]
-    """The candidates for x, the likeliest first."""
+    """Whether the variance comes from a reduction, and is not given."""
 
 
-def anchor_at(root: Op, constants: ConstantValues) -> Anchor | None:
+def guesses_at(root: Op, constants: ConstantValues) -> Iterator[BatchNormGuess]:
     channels = root.result.type.size
-    if channels < 2 or not _is_vector(root.result) or not is_float(root.result.dtype):
-        return None
-    if root.short_name == "power" and constants.splat(root.operands[1]) not in (0.5, -0.5):
-        return None
-    if not (scaled := list(_scaled_by(root.result))):
-        return None
+    if channels < 2 or channels not in root.result.shape or not is_float(root.result.dtype):
+        return
+    exponents = {"sqrt": 0.5, "rsqrt": -0.5}
+    exponent = exponents.get(root.short_name) or constants.splat(root.operands[1])
+    if exponent not in exponents.values() or not (scaled := list(_scaled_by(root.result))):
+        return
 
-    variance, epsilon = _without_epsilon(root.operand, constants)
-    behind = [v.producer for v in _search(variance, _statistic_sources) if v.producer]
+    variance, epsilon = without_constant(root.operand, constants)
+    behind = [x.producer for x in reachable(variance, _statistic_sources) if x.producer]
     if any(op.short_name == "all_reduce" for op in behind):
         raise Declined("its statistics span devices")
-    if not any(isinstance(op, Reduce) for op in behind):
+    is_training = any(isinstance(op, Reduce) for op in behind)
+    if is_training:
+        squared = [x for op in behind if (x := _squared_by(op)) and x.type.size > channels]
+        inputs = [x for value in squared for x in reversed(_affine_sources(value, 1))]
+    else:
         inputs = [x for value in scaled for x in reversed(_affine_sources(value, _AFFINE_DEPTH))]
-        return Anchor(root, variance, epsilon, False, _with_origins(inputs))
-    squared = [value for op in behind if (value := _squared_by(op)) and value.type.size > channels]
-    inputs = [x for value in squared for x in reversed(_affine_sources(value, 1))]
-    return Anchor(root, variance, epsilon, True, _with_origins(inputs))
-
-
-def widens(op: Op | None) -> bool:
-    if not isinstance(op, Convert) or not op.is_static or not is_float(op.operand.dtype):
-        return False
-    return is_float(op.result.dtype) and op.result.dtype.itemsize > op.operand.dtype.itemsize >= 2
-
-
-def narrowest(value: Value) -> Value:
-    """The value before any converts that lose nothing, up to a wall."""
-    while (op := value.producer) and widens(op) and not op.wall:
-        value = op.operand
-    return value
-
-
-def _without_epsilon(radicand: Value, constants: ConstantValues) -> tuple[Value, float]:
-    value = radicand
-    while (op := value.producer) and (widens(op) or (_rearranges(op) and _is_vector(op.operand))):
-        value = op.operand
-    if op and op.short_name == "add":
-        for variance, other in (op.operands, op.operands[::-1]):
-            if (epsilon := constants.splat(other)) is not None and math.isfinite(epsilon):
-                return variance, epsilon
-    return radicand, 0.0
-
-
-def _search(start: Value, neighbours: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    found, pending = {start: None}, deque([start])
-    while pending and len(found) < _SEARCH_LIMIT:
-        for value in islice(neighbours(pending.popleft()), _SEARCH_LIMIT):
-            if value.is_static and value not in found:
-                found[value] = None
-                pending.append(value)
-    return list(found)
+    for x in _with_origins(inputs)[:_MAX_INPUTS]:
+        for dim in range(x.rank):
+            if x.shape[dim] == channels < x.type.size:
+                others = tuple(other for other in range(x.rank) if other != dim)
+                is_inverse = exponent == exponents["rsqrt"]
+                yield BatchNormGuess(
+                    root, x, others, dim, variance, epsilon, is_inverse, is_training
+                )
 
 
 def _scaled_by(stddev: Value) -> Iterator[Value]:
@@ -96,7 +70,7 @@ def _scaled_by(stddev: Value) -> Iterator[Value]:
             if is_step or isinstance(op, ShardingConstraint) or op.is_marker:
                 yield op.result
 
-    for value in _search(stddev, derived):
+    for value in reachable(stddev, derived):
         for op in value.users:
             if op.short_name == "dynamic_broadcast_in_dim":
                 op.require_static()
@@ -141,21 +115,12 @@ def _with_origins(values: Iterable[Value]) -> list[Value]:
     found = []
     for value in values:
         found.append(narrowest(value))
-        while (op := found[-1].producer) and _rearranges(op) and not op.wall:
+        while (op := found[-1].producer) and rearranges(op) and not op.wall:
             found.append(narrowest(op.operand))
     return list(dict.fromkeys(found))
 
 
-def _is_vector(value: Value) -> bool:
-    """At most one dimension is long, so no shape op can change the order of its elements."""
-    return value.type.size in value.shape
-
-
-def _rearranges(op: Op) -> bool:
-    return op.is_static and (moves_data_only(op) or op.is_marker) and not repeats_data(op)
-
-
 def _is_repeated(value: Value) -> bool:
-    while (op := value.producer) and (_rearranges(op) or isinstance(op, Convert)):
+    while (op := value.producer) and (rearranges(op) or isinstance(op, Convert)):
         value = op.operand
     return op is not None and op.is_static and repeats_data(op)
