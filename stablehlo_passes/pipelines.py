@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import cache
 
+from stablehlo_passes.backends.lowerings import LOWERINGS
 from stablehlo_passes.errors import PipelineError
 from stablehlo_passes.framework import pipeline_text, plugins
 from stablehlo_passes.framework.passes import Pass
@@ -25,23 +26,30 @@ from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
 from stablehlo_passes.passes.scatter_to_select import ScatterToSelect
 from stablehlo_passes.passes.simplify import Simplify
 from stablehlo_passes.passes.space_to_depth.pass_ import SpaceToDepth
+from stablehlo_passes.recognition.recognizer import Recognizer
 
 _BUILT_IN: list[type[Pass]] = [
     Simplify,
     FoldConstants,
     FoldBf16Conversions,
     CanonicalizeConvolutions,
+    RaiseAttention,
+    CudnnAttention,
     FoldIntoWeights,
     SpaceToDepth,
     PadForTensorCores,
     ScatterToSelect,
     RaiseBatchNorm,
     CudnnBatchNorm,
-    RaiseAttention,
-    CudnnAttention,
     ExpandCudnnCalls,
 ]
 PASSES = {cls.name: cls for cls in _BUILT_IN}
+
+
+def with_lowerings(step: Pass) -> list[Pass]:
+    """The pass and, if it is a recognizer, those that lower its composites, in their order."""
+    lowerings = LOWERINGS.get(step.kind or "", ()) if isinstance(step, Recognizer) else ()
+    return [step, *(PASSES[lowering.pass_name]() for lowering in lowerings)]
 
 
 def default(target: Target) -> list[Pass]:
@@ -54,8 +62,7 @@ def default(target: Target) -> list[Pass]:
         return [Simplify(), fold_constants]
     return [
         Simplify(),
-        RaiseAttention(only_profitable=True),
-        CudnnAttention(),
+        *with_lowerings(RaiseAttention(only_profitable=True)),
         FoldIntoWeights(only_profitable=True),
         SpaceToDepth(only_profitable=True),
         PadForTensorCores(only_profitable=True),

@@ -9,13 +9,11 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from stablehlo_passes.ir import Op, Value
+from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.ops import (
     Broadcast,
     Constant,
     Reduce,
-    Reshape,
-    ShardingConstraint,
     Transpose,
 )
 
@@ -103,10 +101,10 @@ def elementwise_operands(op: Op, layout: Layout) -> list[Labelled]:
 
 
 def moves_data_only(op: Op) -> bool:
-    """Whether each element of the result is an element of the first operand."""
+    """Whether the op is one of `traits.VIEWS`, or a sum that only drops dimensions of size one."""
     if isinstance(op, Reduce):
         return _is_squeeze(op)
-    return isinstance(op, Transpose | Reshape | Broadcast | ShardingConstraint)
+    return op.short_name in traits.VIEWS
 
 
 def repeats_data(op: Op) -> bool:

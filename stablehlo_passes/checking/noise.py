@@ -19,7 +19,7 @@ import numpy as np
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import limits
-from stablehlo_passes.ir import Block, Module, Op, Rewriter, TensorType, Value
+from stablehlo_passes.ir import Block, Module, Op, Rewriter, TensorType, Value, traits
 from stablehlo_passes.ir.ops import Convert, called_function, main_of
 from stablehlo_passes.ir.precision import Origin, Rounding, epsilon, has_type, uses_tf32
 from stablehlo_passes.ir.sharding import ShardMap, mentions_reduction
@@ -37,11 +37,10 @@ _HALF_A_STEP = 0.37
 """In epsilons of the number: 0.5 just above a power of two, 0.25 just below, and this overall."""
 _CONTROL_FLOW = ("while", "case", "if")
 _EXACT_OPS = """
-    abs all_gather all_to_all broadcast_in_dim ceil clamp collective_permute concatenate constant
-    dynamic_slice dynamic_update_slice floor gather maximum minimum negate optimization_barrier pad
-    reshape reshard reverse select sharding_constraint sign slice sort transpose
+    abs all_gather all_to_all ceil clamp collective_permute constant floor maximum minimum negate
+    optimization_barrier reshard sharding_constraint sign sort
 """
-_ROUNDS_NOTHING = {*_EXACT_OPS.split(), *_CONTROL_FLOW, "manual_computation"}
+_ROUNDS_NOTHING = {*traits.MOVING, *_EXACT_OPS.split(), *_CONTROL_FLOW, "manual_computation"}
 _FEWEST_BITS_THAT_SHOW_ROUNDING = 8
 """For f64, which has no wider type: a number that ends in so many zeros is taken to be exact."""
 

@@ -11,13 +11,13 @@ import jax
 
 from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.backends.cudnn.handler import registration
+from stablehlo_passes.backends.lowerings import SAMPLES
 from stablehlo_passes.errors import PipelineError
 from stablehlo_passes.framework.target import Target, allows_tf32, spelled
 from stablehlo_passes.framework.trials import Sample
 from stablehlo_passes.io import cache_folder
 from stablehlo_passes.runtime.first_use import verdicts
 from stablehlo_passes.runtime.first_use.device import Device, device_for, local_gpus
-from stablehlo_passes.runtime.first_use.kinds import KINDS
 from stablehlo_passes.runtime.first_use.trial import verdict_on
 from stablehlo_passes.runtime.first_use.verdicts import Outcome
 
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     for name, value in _facts(target, gpus).items():
         print(f"{name:18}{value}")
     print()
-    outcomes = [_try(sample, target, device) for sample in KINDS]
+    outcomes = [_try(sample, target, device) for sample in SAMPLES]
     if advice := [*_advice_on_the_machine(gpus, device), *_advice_on(outcomes)]:
         print("\nWhat to do:", *(f"- {line}" for line in advice), sep="\n")
     return int(any(outcome in _ADVICE for outcome in outcomes))

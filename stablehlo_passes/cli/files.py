@@ -13,7 +13,7 @@ from stablehlo_passes.io import formats
 from stablehlo_passes.io.whole_files import draft_of
 
 SEPARATOR = b"// -----"
-_SEPARATOR_LINE = re.compile(rb"^%s[ \t\r]*$" % SEPARATOR, re.MULTILINE)
+_SEPARATOR_LINE = re.compile(rb"^%s[ \t]*$" % SEPARATOR, re.MULTILINE)
 
 
 class Part(NamedTuple):
@@ -33,10 +33,10 @@ def read_parts(path: str, split: bool) -> list[Part]:
     except OSError as error:
         raise InputError(f"{path}: error: can't read the file: {error.strerror}") from None
     name = "<stdin>" if path == "-" else path
-    if not split or formats.detect(content, name) is not formats.Format.TEXT:
+    if not split or formats.detect(content) is not formats.Format.TEXT:
         return [Part(name, content)]
     parts, lines_before = [], 0
-    for text in _SEPARATOR_LINE.split(formats.clean_text(content)):
+    for text in _SEPARATOR_LINE.split(formats.as_utf8(content, name)):
         if formats.first_word(text):
             parts.append(Part(name, b"\n" * lines_before + text, lines_before + 1))
         lines_before += text.count(b"\n")

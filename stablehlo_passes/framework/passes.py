@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -79,6 +79,16 @@ class PassContext:
 
 
 @dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Makes a pass a choice for `tune`, which times the program with it and without it."""
+
+    settings: Sequence[Mapping[str, Any]] = ()
+    """Other values of its options to time."""
+    if_absent: Mapping[str, Any] | None = None
+    """The options with which to try it at the end of a pipeline for a GPU that lacks it."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Pass(ABC):
     """The first line of a subclass's docstring is its summary in `--list-passes`."""
 
@@ -87,6 +97,7 @@ class Pass(ABC):
     """False if the pass changes rounding."""
     lowers: ClassVar[str | None] = None
     """The pass that raises what this one lowers. Its near misses count against `require`."""
+    tuned_by: ClassVar[Tuning | None] = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

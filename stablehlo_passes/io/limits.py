@@ -6,7 +6,6 @@ import re
 import numpy as np
 
 from stablehlo_passes.errors import InputError
-from stablehlo_passes.io.formats import STRING_OR_COMMENT
 from stablehlo_passes.ir.graph import Module, Op
 from stablehlo_passes.ir.ops import Function, called_function
 
@@ -17,7 +16,9 @@ MAX_ALIAS_EXPANSION = 100_000
 MAX_CALL_DEPTH = 1000
 MAX_INLINED_OPS = 1_000_000
 
-_NO_STRUCTURE = re.compile(STRING_OR_COMMENT + rb"|->")
+_NO_STRUCTURE = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*+|->')
+"""Strings, comments and arrows. An unclosed string matches too, or each escaped quote in it would
+start another search."""
 _DEFINITION = re.compile(rb"([#!][\w$.-]++)\s*+=")
 _END_OF_DEFINITION = re.compile(rb"\n[^\S\n]*+(?:module|func\.|[(%])")
 _ALIAS = re.compile(rb"[#!][\w$.-]++")

@@ -47,8 +47,8 @@ def read(source: Any, name: str = "<input>") -> Module:
         source = source.encode(errors="replace")
     if not isinstance(source, bytes):
         raise InputError(f"can't read a module from a {type(source).__name__}")
-    if formats.detect(source, name) is Format.TEXT:
-        return _read_text(formats.clean_text(source), name)
+    if formats.detect(source) is Format.TEXT:
+        return _read_text(formats.as_utf8(source, name), name)
     try_elsewhere(source, name)
     return read_binary(source, name)
 
@@ -61,6 +61,8 @@ def _read_text(text: bytes, name: str) -> Module:
         raise InputError(
             f"{name}: error: this is HLO text; StableHLO is what `lower(...).as_text()` gives"
         )
+    if first_word.startswith(b"```"):
+        raise InputError(f"{name}: error: this is Markdown; give the text between the ``` lines")
     limits.check_text(text, name)
     try:
         module = _checked(mlir.Module.parse(text, new_context()), name)

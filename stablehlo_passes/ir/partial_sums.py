@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlib.mlir.dialects import sdy
 
-from stablehlo_passes.ir import attributes
+from stablehlo_passes.ir import attributes, traits
 from stablehlo_passes.ir.annotations import FRONTEND
 
 if TYPE_CHECKING:
@@ -29,11 +29,7 @@ _REDUCTION = re.compile(r"reduced[=,}]")
 _SUMMING_OPS = ("sdy.all_reduce", "sdy.reduce_scatter")
 # Shardy carries `unreduced` over some of these to the op before them. More are listed than it does
 # today, as one too many costs only a rewrite.
-_LINEAR = """
-    add broadcast_in_dim concatenate convert dynamic_slice dynamic_update_slice pad reshape reverse
-    slice subtract transpose
-"""
-_LINEAR_OPS = {f"stablehlo.{name}" for name in _LINEAR.split()}
+_LINEAR_OPS = {f"stablehlo.{name}" for name in (*traits.COPYING, "add", "convert", "subtract")}
 
 
 class PartialSums(NamedTuple):

@@ -4,23 +4,13 @@ An expansion is built from the call's operands and attributes alone, and does wh
 So running it on a CPU tests the lowering that made the call.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stablehlo_passes.backends.cudnn.attention import expansion as attention
-from stablehlo_passes.backends.cudnn.batch_norm import expansion as batch_norm
+from stablehlo_passes.backends.lowerings import EXPANSIONS
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import OpPass, PassContext
-from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import CustomCall
-
-Expansion = Callable[[CustomCall, Builder], Sequence[Value]]
-
-EXPANSIONS: dict[str, Expansion] = {
-    **attention.EXPANSIONS,
-    **batch_norm.EXPANSIONS,
-}
 
 
 @dataclass(frozen=True)

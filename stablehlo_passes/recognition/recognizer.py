@@ -45,6 +45,8 @@ class Recognizer(Pass, Generic[GuessT, MatchT]):
     exact = False
     anchors: ClassVar[tuple[str, ...]]
     """The short names of the ops at which to look. Choose ops that are rare elsewhere."""
+    kind: ClassVar[str | None] = None
+    """The kind of composite that it emits, if `backends/lowerings.py` has lowerings for that."""
     reads_constants_through_walls: ClassVar[bool] = False
     """If so, `match` must decline for those walls, and it can name them exactly."""
 

@@ -57,7 +57,7 @@ def load(source: Any, name: str = "<input>") -> Loaded:
         return Loaded(module, Format.EXPORTED, formats.artifact_version(artifact), source)
     if not isinstance(source, bytes):
         return Loaded(reading.read(source, name), Format.TEXT)
-    kind = formats.detect(source, name)
+    kind = formats.detect(source)
     if kind is Format.EXPORTED:
         return load(_deserialize(source, name), name)
     return Loaded(reading.read(source, name), kind, formats.artifact_version(source))

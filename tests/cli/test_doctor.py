@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from stablehlo_passes.backends.lowerings import SAMPLES
 from stablehlo_passes.cli import doctor
-from stablehlo_passes.runtime.first_use.kinds import KINDS
 from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, tokens
 from tests.support import lower
@@ -23,15 +23,15 @@ def gpu(monkeypatch, tmp_path):
 def outcomes(out):
     """Of each kind that has a line."""
     lines = {line[11:]: line[:11].strip() for line in out.splitlines()}
-    return [lines[str(kind)] for kind in KINDS if str(kind) in lines]
+    return [lines[str(kind)] for kind in SAMPLES if str(kind) in lines]
 
 
 def test_each_kind_is_tried(command, gpu):
     status, out, _ = command("doctor", "--target", "cuda:sm_90")
     assert status == 0
     assert "2 x NVIDIA H100" in out and "cuda 13000" in out and jax.__version__ in out
-    assert len(outcomes(out)) == len(KINDS) and set(outcomes(out)) <= {"passed", "not used"}
-    assert outcomes(out).count("passed") == len(gpu.tried) >= len(KINDS) - 2
+    assert len(outcomes(out)) == len(SAMPLES) and set(outcomes(out)) <= {"passed", "not used"}
+    assert outcomes(out).count("passed") == len(gpu.tried) >= len(SAMPLES) - 2
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_each_kind_is_tried(command, gpu):
     ],
 )
 def test_it_tries_again_and_says_what_to_do(command, gpu, monkeypatch, kernel, outcome, words):
-    monkeypatch.setattr(doctor, "KINDS", KINDS[:1])
+    monkeypatch.setattr(doctor, "SAMPLES", SAMPLES[:1])
     assert command("doctor").status == 0
     gpu.kernel = kernel
     status, out, _ = command("doctor")

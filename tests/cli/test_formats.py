@@ -41,7 +41,7 @@ def exported():
         WAVES.encode("utf-8-sig"),
         WAVES.replace("\n", "\r\n").encode("utf-16"),
         f"\ufeff{WAVES}".encode("utf-16-be"),
-        f"```mlir\n{WAVES}```\n".encode(),
+        WAVES.encode("utf-32"),
         f"// caf\xe9\n{WAVES}".encode("latin-1"),
         WAVES.replace("xf32>\n", 'xf32> loc("caf\xe9.py":1:2)\n').encode("latin-1"),
         reading.read(WAVES).raw.operation.get_asm(print_generic_op_form=True).encode(),
@@ -56,9 +56,9 @@ def test_every_form_reads_alike(command, trusting, content):
     assert command("opt", "--sine-to-cosine", "--split-input-file", stdin=content).out == expected
 
 
-def test_a_carriage_return_in_a_string_is_no_line_end(command):
-    text = b'// A "quote.\r"other.op"() {note = "a\rb"} : () -> ()\r'
-    assert r'note = "a\0Db"' in command("opt", stdin=text).out
+def test_bytes_that_are_no_utf8_stay_as_they_are(command):
+    text = b'"other.op"() {note = "caf\xe9"} : () -> ()'
+    assert r'note = "caf\E9"' in command("opt", stdin=text).out
 
 
 def test_ops_of_unknown_dialects_pass_through(command):
@@ -77,6 +77,8 @@ def test_ops_of_unknown_dialects_pass_through(command):
         (b'"' + b'\\"' * 1_000_000, "expected '\"' in string literal"),
         (b"#a = 1" + b"\n" * 1_000_000 + b"?", "<stdin>:1:7: error"),
         (b"HloModule jit_f\n\nENTRY main {}", "this is HLO text"),
+        (f"```mlir\n{WAVES}```\n".encode(), "this is Markdown"),
+        (WAVES.encode("utf-16")[:-1], "cut short"),
         (gzip.compress(WAVES.encode()), "may be compressed"),
         (BYTECODE[:-20], "the bytecode is cut short"),
         (ARTIFACT[:-20], "the portable artifact is cut short"),
@@ -85,7 +87,7 @@ def test_ops_of_unknown_dialects_pass_through(command):
             "9.9.0, which is too",
         ),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_bad_files_get_one_message(refusal, content, message):
     assert message in refusal("opt", stdin=content)
@@ -112,7 +114,7 @@ def test_the_output_s_format(command, trusting, content, flags, expected):
     Path("in.bin").write_bytes(content)
     assert command("opt", "in.bin", "--sine-to-cosine", *flags).status == 0
     written = Path(flags[-1]).read_bytes()
-    assert formats.detect(written, "") is expected and b"cosine" in written
+    assert formats.detect(written) is expected and b"cosine" in written
     assert formats.artifact_version(written) in (None, "1.9.0")
 
 

@@ -18,11 +18,11 @@ import stablehlo_passes as shp
 from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.backends.cudnn.attention.calls import BACKWARD_WITH_BIAS
 from stablehlo_passes.backends.cudnn.attention.samples import AttentionSample
+from stablehlo_passes.backends.lowerings import SAMPLES
 from stablehlo_passes.composites.attention.roles import Sizes
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.runtime.first_use import device, guard, trial
-from stablehlo_passes.runtime.first_use.kinds import KINDS
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
 from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, calls_in, tokens, training
@@ -316,7 +316,7 @@ def test_all_processes_of_a_job_follow_the_first_verdict(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sample", KINDS, ids=str)
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_each_kind_passes_on_this_gpu(sample, tmp_path, monkeypatch):
     monkeypatch.setenv("STABLEHLO_PASSES_CACHE", str(tmp_path))
     target = Target.parse("cuda")

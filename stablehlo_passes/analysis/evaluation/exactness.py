@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from stablehlo_passes.analysis.evaluation.numbers import kind, native
-from stablehlo_passes.ir import Op, Value
+from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import (
     Convolution,
@@ -33,13 +33,12 @@ _STEP_NAMES = "ceil floor remainder round_nearest_afz round_nearest_even sign bi
 _STEPS = frozenset(_STEP_NAMES.split())
 """Their results jump, although they may be floats."""
 
-_MOVING_NAMES = """
-    broadcast broadcast_in_dim case complex composite concatenate constant dynamic_broadcast_in_dim
-    dynamic_reshape dynamic_slice dynamic_update_slice gather if imag map pad real reduce
-    reduce_window reshape return reverse scatter select select_and_scatter slice sort transpose
-    while chlo.scan chlo.top_k func.call func.return sdy.constant
+_STRUCTURAL_NAMES = """
+    broadcast case complex composite constant dynamic_broadcast_in_dim dynamic_reshape if imag map
+    real reduce reduce_window return scatter select_and_scatter sort while chlo.scan chlo.top_k
+    func.call func.return sdy.constant
 """
-_MOVING = frozenset(_MOVING_NAMES.split())
+_WITHOUT_ARITHMETIC = traits.MOVING.union(_STRUCTURAL_NAMES.split())
 """They do no arithmetic themselves, whatever their regions and callees do."""
 
 _CHOOSING = frozenset(["clamp", "maximum", "minimum", "negate", "chlo.conj", *_STEPS])
@@ -91,7 +90,7 @@ def _is_floating(value: Value) -> bool:
 
 def _may_round(op: Op) -> bool:
     name = op.short_name
-    if name in _MOVING or name in _CHOOSING or not any(map(_is_floating, op.results)):
+    if name in _WITHOUT_ARITHMETIC or name in _CHOOSING or not any(map(_is_floating, op.results)):
         return name == "sign" and op.result.is_static and op.result.dtype.kind == "c"
     if name == "convert" and op.is_static:
         return op.operand.dtype.kind != "b" and not holds(op.result.dtype, op.operand.dtype)
@@ -103,7 +102,7 @@ def _has_a_step(op: Op) -> bool:
 
 
 def _is_a_step(op: Op) -> bool:
-    if op.short_name in _MOVING and op.name != "chlo.top_k":
+    if op.short_name in _WITHOUT_ARITHMETIC and op.name != "chlo.top_k":
         return False
     jumps = op.short_name in _STEPS or not all(map(_is_floating, op.results))
     return jumps and any(map(_is_floating, op.operands))

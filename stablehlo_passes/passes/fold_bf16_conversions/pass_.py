@@ -13,17 +13,13 @@ from dataclasses import dataclass
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Op, Rewriter, Value, walls
+from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import (
-    Broadcast,
     Compare,
     Convert,
     Dot,
-    Reshape,
     ShardingConstraint,
-    Slice,
-    Transpose,
 )
 from stablehlo_passes.ir.types import BF16, F32, DType
 from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support, support_of
@@ -34,7 +30,6 @@ __all__ = ["Bf16Support", "FoldBf16Conversions"]
 _PRODUCTS = {"convolution", "dot", "dot_general"}
 # These keep their types whatever a back end supports, and so does any op with a region.
 _FIXED = {"bitcast_convert", "composite", "custom_call", "optimization_barrier", "reduce_precision"}
-_SHAPE_OPS = (Broadcast, Reshape, Slice, Transpose)
 
 
 @dataclass(frozen=True)
@@ -93,8 +88,8 @@ class _Folder:
         return isinstance(op, Compare) or any(map(_narrows, _final_users(op.result)))
 
     def _moves_bf16(self, op: Op) -> bool:
-        names = self._support.operands & self._support.results
-        return _passes_on(op) or (isinstance(op, _SHAPE_OPS) and op.short_name in names)
+        names = self._support.operands & self._support.results & (traits.SHAPE_OPS | {"slice"})
+        return _passes_on(op) or op.short_name in names
 
     def fold(self, op: Op) -> None:
         decline_if_any(filter(None, [op.wall, *map(self._walls.get, op.operands)]))

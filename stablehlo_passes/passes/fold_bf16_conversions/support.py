@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import traits
 
 
 @dataclass(frozen=True)
@@ -17,21 +18,18 @@ class Bf16Support:
     """The ops whose operands and result may differ in precision."""
 
 
-def _support(names: str) -> Bf16Support:
+def _support(arithmetic: str) -> Bf16Support:
+    names = traits.MOVING.union(arithmetic.split())
     # StableHLO doesn't say how a product with a bf16 result accumulates, so products keep f32.
     products = frozenset({"convolution", "dot_general"})
-    return Bf16Support(products.union(names.split()), frozenset(names.split()), products)
+    return Bf16Support(products | names, names, products)
 
 
-_MOVES = """
-    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape reverse
-    select slice transpose
-"""
 _ARITHMETIC = "abs add clamp compare maximum minimum multiply negate subtract"
 
-CUDA = _support(f"{_MOVES} {_ARITHMETIC}")
-CPU = _support(f"{_MOVES} {_ARITHMETIC} ceil divide floor sign sqrt")
-_CUDA_BEFORE_AMPERE = Bf16Support(frozenset(_MOVES.split()), frozenset(_MOVES.split()), frozenset())
+CUDA = _support(_ARITHMETIC)
+CPU = _support(f"{_ARITHMETIC} ceil divide floor sign sqrt")
+_CUDA_BEFORE_AMPERE = Bf16Support(traits.MOVING, traits.MOVING, frozenset())
 
 
 def support_of(target: Target) -> Bf16Support:

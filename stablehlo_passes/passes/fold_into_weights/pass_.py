@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir import Rewriter, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -36,6 +36,7 @@ class FoldIntoWeights(Pass):
 
     name = "fold-into-weights"
     exact = False
+    tuned_by = Tuning()
 
     assume_f16_range: bool = option(False, "fold in f16 without checking that the values fit")
     only_profitable: bool = option(False, "fold only where that saves work on each call")

@@ -3,24 +3,18 @@
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.ir import Builder, Op, Value
+from stablehlo_passes.ir import Builder, Op, Value, traits
 from stablehlo_passes.ir.ops import (
-    Broadcast,
     Constant,
     Convert,
     Convolution,
     Dims,
     Product,
-    Reshape,
-    Reverse,
-    ShardingConstraint,
-    Transpose,
 )
 from stablehlo_passes.ir.types import HALF_TYPES, DType, bit_width, is_float
 from stablehlo_passes.passes.fold_into_weights.channels import Channels, Part
 
-_SHAPE_OPS = (Broadcast, Reshape, Reverse, ShardingConstraint, Transpose)
-_SELECTING_OPS = ("convert", "dynamic_slice", "slice")
+_KEEPING_NUMBERS = traits.REORDERING | traits.SLICING | {"convert"}
 
 
 @dataclass(frozen=True)
@@ -94,14 +88,16 @@ def candidates(op: Product, values: ConstantValues) -> list[Weights]:
 
 def _before_shape_ops(value: Value) -> tuple[Value, list[Op]]:
     ops: list[Op] = []
-    while isinstance(op := value.producer, _SHAPE_OPS) and op.is_static and not op.is_annotated:
+    while (op := value.producer) and op.short_name in traits.REORDERING:
+        if not op.is_static or op.wall:
+            break
         ops.append(op)
         value = op.operand
     return value, ops[::-1]
 
 
 def _passes_numbers_on(op: Op) -> bool:
-    return isinstance(op, _SHAPE_OPS) or op.short_name in _SELECTING_OPS
+    return op.short_name in _KEEPING_NUMBERS
 
 
 def _is_given(value: Value) -> bool:

@@ -9,7 +9,7 @@ adds to the result is sliced off.
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Product
@@ -24,6 +24,7 @@ class PadForTensorCores(Pass):
 
     name = "pad-for-tensor-cores"
     exact = True
+    tuned_by = Tuning([{"only_profitable": False}, *({"multiple": n} for n in (8, 32, 128))])
 
     multiple: int = option(0, "pad to this; 0 is 8 for f16 and bf16, 16 for 8-bit types", minimum=0)
     max_growth: float = option(1.2, "the factor by which any one tensor may grow", minimum=1)

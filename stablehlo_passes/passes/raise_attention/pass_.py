@@ -9,13 +9,14 @@ give them, and `emission` replaces them.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from stablehlo_passes.analysis.axes import AxisPool
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.backends.cudnn.attention.support import obstacles_to_a_gain
+from stablehlo_passes.backends.lowerings import obstacles_to_a_gain
 from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import PassContext, option
+from stablehlo_passes.framework.passes import PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir import Module, Op, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -49,6 +50,8 @@ class RaiseAttention(Recognizer[Guess, Match]):
 
     name = "raise-attention"
     anchors = ("exponential", "exp2")
+    kind: ClassVar[str] = "attention"
+    tuned_by = Tuning([{"only_profitable": False}])
 
     assume_visible_key: bool = option(
         False, "promise that the masks and biases leave every query at least one key"
@@ -74,7 +77,7 @@ class RaiseAttention(Recognizer[Guess, Match]):
 
         def objections(form: Form) -> list[str]:
             target = search.context.target
-            return list(obstacles_to_a_gain(form, target)) if self.only_profitable else []
+            return obstacles_to_a_gain(self.kind, form, target) if self.only_profitable else []
 
         return Matcher(trace, sources, self.assume_visible_key).match(search.shardings, objections)
 

@@ -10,18 +10,15 @@ import heapq
 from collections.abc import Iterable
 
 from stablehlo_passes.analysis import axes
-from stablehlo_passes.ir import Block, Op, Value, sharding
+from stablehlo_passes.ir import Block, Op, Value, sharding, traits
 from stablehlo_passes.ir.ops import (
     Constant,
     Convert,
     Dot,
     Elementwise,
     Iota,
-    Pad,
     Reduce,
-    Reverse,
     ShardingConstraint,
-    Slice,
 )
 from stablehlo_passes.ir.ordering import in_block_order
 
@@ -128,5 +125,5 @@ def _can_repeat(op: Op) -> bool:
         return not sharding.mentions_reduction(op)
     if isinstance(op, Reduce):
         return op.combiner is not None
-    views = Constant | Dot | Elementwise | Iota | Pad | Reverse | Slice
-    return isinstance(op, views) or axes.moves_data_only(op) or op.short_name == "concatenate"
+    moving = traits.REORDERING | {"concatenate", "pad", "slice"}
+    return isinstance(op, Constant | Dot | Elementwise | Iota) or op.short_name in moving

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.composites.batch_norm import BatchNorm, Phase, emit_batch_norm
-from stablehlo_passes.framework.passes import option
+from stablehlo_passes.framework.passes import Tuning, option
 from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.passes.raise_batch_norm.guesses import BatchNormGuess, guesses_at
 from stablehlo_passes.recognition.formulas import Formula, Polynomial, Search, parameter, rsqrt
@@ -25,6 +25,8 @@ class RaiseBatchNorm(FormulaRecognizer[BatchNormGuess]):
 
     name = "raise-batch-norm"
     anchors = ("rsqrt", "sqrt", "power")
+    kind = "batch_norm"
+    tuned_by = Tuning(if_absent={"inference": False})
     # The batch is what is sharded, and what is reduced. XLA adds the shards' sums up.
     runs_per_shard = False
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Window
@@ -36,6 +36,7 @@ class SpaceToDepth(Pass):
 
     name = "space-to-depth"
     exact = False
+    tuned_by = Tuning([{"only_profitable": False}])
 
     max_channels: int = option(4, "the most input channels that count as few", minimum=1)
     only_profitable: bool = option(False, "rewrite only large convolutions in f16 and bf16")

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.evaluation import inputs_of
 from stablehlo_passes.io import reading
-from stablehlo_passes.ir import Module, Op, Rewriter, Source, TensorType, Value
+from stablehlo_passes.ir import Module, Op, Rewriter, Source, TensorType, Value, traits
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import (
     Barrier,
-    Broadcast,
     Dot,
     Elementwise,
     Function,
-    Reshape,
     ShardingConstraint,
     Transpose,
     While,
@@ -22,7 +20,6 @@ from stablehlo_passes.ir.ops import (
 from stablehlo_passes.ir.sharding import mentions_reduction
 
 _CONTROL_FLOW = ("while", "if", "case")
-_FUSED_OPS = (Broadcast, Elementwise, Reshape, ShardingConstraint, Transpose)
 _MAX_GROWTH = 1.5
 """Reading a value that much larger than its sources costs more than computing it on the way."""
 
@@ -127,7 +124,7 @@ class FrozenValues:
         sources = sum(self._bytes_read[x] for x in set(map(self.origin, op.operands)))
         for result in op.results:
             size = result.type.nbytes
-            is_fused = isinstance(op, _FUSED_OPS) or not sources
+            is_fused = isinstance(op, Elementwise) or op.short_name in traits.VIEWS or not sources
             self._bytes_read[result] = min(sources, size) if is_fused else size
         return True
 
@@ -182,4 +179,4 @@ def _is_free(op: Op) -> bool:
     """Whether XLA absorbs the op into its users, so that storing its result would gain nothing."""
     if isinstance(op, Transpose):
         return all(isinstance(user, Dot) for user in op.result.users)
-    return isinstance(op, Broadcast | Reshape | ShardingConstraint)
+    return op.short_name in traits.VIEWS

@@ -7,12 +7,13 @@ from typing import Any
 
 from stablehlo_passes.framework.passes import Pass
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.passes.cudnn_batch_norm import CudnnBatchNorm
-from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
+from stablehlo_passes.pipelines import PASSES, with_lowerings
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Passes that `tune` times the program with and without."""
+
     passes: tuple[str, ...]
     """Kept or left out together. The first takes the settings."""
     settings: Sequence[Mapping[str, Any]] = ()
@@ -41,15 +42,10 @@ class Choice:
         return None if len(kept) == len(steps) or set(required) & set(self.passes) else kept
 
 
-_EVERYWHERE = {"only_profitable": False}
-
-CHOICES = [
-    Choice(("raise-attention", "cudnn-attention"), [_EVERYWHERE]),
-    Choice(("fold-into-weights",)),
-    Choice(("space-to-depth",), [_EVERYWHERE]),
-    Choice(("pad-for-tensor-cores",), [_EVERYWHERE, *({"multiple": n} for n in (8, 32, 128))]),
-    Choice(
-        ("raise-batch-norm", "cudnn-batch-norm"),
-        addition=[RaiseBatchNorm(inference=False), CudnnBatchNorm()],
-    ),
-]
+def every_choice() -> Iterator[Choice]:
+    """One for each pass that is `tuned_by` something. A recognizer's includes its lowerings."""
+    for cls in PASSES.values():
+        if tuning := cls.tuned_by:
+            steps = with_lowerings(cls(**(tuning.if_absent or {})))
+            addition = () if tuning.if_absent is None else steps
+            yield Choice(tuple(step.name for step in steps), tuning.settings, addition)

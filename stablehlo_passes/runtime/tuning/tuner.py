@@ -70,7 +70,7 @@ class _Tuner:
 
     def run(self, steps: Sequence[Pass], required: Sequence[str]) -> Verdict:
         best = self._candidate(steps)
-        for choice in choices.CHOICES:
+        for choice in choices.every_choice():
             for label, alternative in choice.alternatives(best.steps, self._target):
                 best = self._better(self._candidate(alternative), best, label)
             if (reduced := choice.without(best.steps, required)) is not None:

@@ -1,146 +1,82 @@
-"""Replaces one batch norm, and its gradients, with calls."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""Decides for each batch norm whether it becomes a cuDNN call, and what is fused into that."""
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.backends.cudnn.batch_norm.calls import (
-    CHANNEL_MULTIPLE,
-    Activation,
-    BatchNormCall,
-    Kind,
-)
-from stablehlo_passes.backends.cudnn.batch_norm.epilogue import Epilogue, unmasked
-from stablehlo_passes.composites.batch_norm import BatchNorm, inverse_stddev
-from stablehlo_passes.errors import Declined
+from stablehlo_passes.backends.cudnn.batch_norm import expansion, samples
+from stablehlo_passes.backends.cudnn.batch_norm.calls import Activation
+from stablehlo_passes.backends.cudnn.batch_norm.emission import Emitter, call_for, gradients_of
+from stablehlo_passes.backends.cudnn.batch_norm.epilogue import Epilogue, epilogue_of
+from stablehlo_passes.backends.cudnn.batch_norm.samples import BatchNormSample
+from stablehlo_passes.backends.lowering import Lowering
+from stablehlo_passes.composites.batch_norm import BatchNorm
+from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Op, Rewriter, Value
-from stablehlo_passes.ir.types import F32, F64, round_up
+from stablehlo_passes.ir import Op
+from stablehlo_passes.ir.types import F64
+
+_WITH = {
+    Activation.NONE: "",
+    Activation.RELU: " with its ReLU",
+    Activation.ADD_RELU: " with its residual add and ReLU",
+}
 
 
-def gradients_of(training: BatchNorm) -> list[Op]:
-    """The gradient ops that take this op's input, scale and statistics."""
-    op = training.op
-    saved = [*op.operands[:2], *op.results[1:]]
-    return [
-        user
-        for user in op.results[1].users
-        if BatchNorm.of(user) == replace(training, op=user, phase="grad")
-        and user.operands[:4] == saved
-        and not user.is_annotated
-    ]
+class BatchNormOnCudnn(Lowering[BatchNorm]):
+    """Lowers a training op together with its gradients, which take what its call saves."""
 
+    pass_name = "cudnn-batch-norm"
+    expansions = expansion.EXPANSIONS
+    samples = tuple(samples.every_kind())
 
-class Lowering:
-    """cuDNN wants the channels last, in a multiple of eight, and its vectors in f32."""
+    def __init__(self, context: PassContext, only_fused: bool = False) -> None:
+        super().__init__(context)
+        self._only_fused, self._constants = only_fused, ConstantValues(through_walls=True)
+        self._refused: dict[Op, str] = {}
+        """The gradient ops whose training op failed its trial."""
 
-    def __init__(self, norm: BatchNorm, rewriter: Rewriter, target: Target) -> None:
-        self._op = norm.op
-        self._rewriter = rewriter
-        self._epsilon = norm.epsilon
-        x = norm.op.operand
-        self._order = sorted(range(x.rank), key=lambda dim: dim == norm.feature_index)
-        *batch, self._channels = (x.shape[dim] for dim in self._order)
-        padded = x.type.with_shape((*batch, round_up(self._channels, CHANNEL_MULTIPLE)))
-        self._call = BatchNormCall(Kind[norm.phase.upper()], padded, epsilon=norm.epsilon)
-        self._call.check_supported(target.capability if target.is_cuda else None)
-        if norm.op.operands[1].dtype == F64:
-            raise Declined("its statistics are in f64, and cuDNN's are in f32")
-        norm.op.require_no_wall()
+    @classmethod
+    def obstacles(cls, form: BatchNorm, target: Target) -> list[str]:
+        try:
+            call_for(form).check_supported(target.capability if target.is_cuda else None)
+        except Declined as obstacle:
+            return [str(obstacle)]
+        is_wide = form.op.operands[1].dtype == F64
+        return ["its statistics are in f64, and cuDNN's are in f32"] if is_wide else []
 
-    def inference(self) -> None:
-        x, scale, offset, mean, variance = self._op.operands
-        results = self._call.emit(
-            self._rewriter,
-            x=self._data(x),
-            scale=self._vector(scale),
-            offset=self._vector(offset),
-            mean=self._vector(mean),
-            inv_stddev=self._inverse_stddev(variance),
-        )
-        self._rewriter.replace(self._op, self._from_data(results["y"]))
+    def composites(self) -> list[Op]:
+        return [op for op in self.context.module.body.walk() if BatchNorm.of(op)]
 
-    def lone_grad(self) -> None:
-        x, scale, mean, variance, dy = self._op.operands
-        results = self._call.emit(
-            self._rewriter,
-            x=self._data(x),
-            scale=self._vector(scale),
-            mean=self._vector(mean),
-            inv_stddev=self._inverse_stddev(variance),
-            dy=self._data(dy),
-        )
-        self._replace_grad(self._op, results)
+    def emit(self, op: Op) -> None:
+        context, source, norm = self.context, op.source, BatchNorm.of(op)
+        assert norm is not None
+        if op.is_static and self.shardings.automatic_axes(op):
+            raise Declined("its batch may span devices, and XLA would gather it for a call")
+        decline_if_any(self.obstacles(norm, context.target))
+        op.require_no_wall()
+        epilogue = epilogue_of(norm, self._constants) if norm.phase == "training" else Epilogue()
+        if epilogue.wall:
+            context.declined(f"its ReLU is not fused: {epilogue.wall}", source)
+        if self._only_fused and epilogue.activation is Activation.NONE:
+            raise Declined("it is no training that a ReLU follows, and only-fused is set")
+        self._require_passed_trial(norm, epilogue.activation)
 
-    def training(self, epilogue: Epilogue, grads: Sequence[Op], constants: ConstantValues) -> None:
-        rewriter, (x, scale, offset) = self._rewriter, self._op.operands
-        y, mean, variance = self._op.results
-        rewriter.insert_before(epilogue.add or self._op)
-        rewriter.locate_at(self._op)
-        inputs = {"x": self._data(x), "scale": self._vector(scale), "offset": self._vector(offset)}
-        if epilogue.residual:
-            inputs["residual"] = self._data(epilogue.residual)
-        results = replace(self._call, activation=epilogue.activation).emit(rewriter, **inputs)
-        output = self._from_data(results["y"])
-        bias = (self._call.samples - 1) / self._call.samples
-        biased = rewriter.elementwise("multiply", results["unbiased_variance"], bias)
-        replacements = {
-            epilogue.relu.result if epilogue.relu else y: output,
-            mean: self._from_vector(results["mean"], mean),
-            variance: self._from_vector(biased, variance),
-        }
-        if epilogue.add:
-            rewriter.move_before(epilogue.early, epilogue.add)
-        for test in epilogue.sign_tests:
-            rewriter.insert_before(test)
-            replacements[test.result] = rewriter.compare("GT", output, 0)
-        rewriter.replace_values(replacements)
-        for grad in grads:
-            self._paired_grad(grad, inputs | results, output, constants)
+        emitter = Emitter(norm, context.rewriter)
+        if norm.phase == "inference":
+            emitter.inference()
+            context.rewritten("lowered batch-norm inference", source)
+        elif norm.phase == "grad":
+            emitter.lone_grad()
+            context.rewritten("lowered a batch-norm gradient", source)
+        else:
+            gradients = gradients_of(norm)
+            emitter.training(epilogue, gradients, self._constants)
+            context.rewritten(f"lowered batch-norm training{_WITH[epilogue.activation]}", source)
+            context.rewritten("lowered a batch-norm gradient", source, len(gradients))
 
-    def _paired_grad(
-        self, grad: Op, saved: dict[str, Value], output: Value, constants: ConstantValues
-    ) -> None:
-        rewriter, dy = self._rewriter, grad.operands[4]
-        call = replace(self._call, kind=Kind.GRAD)
-        passed = unmasked(dy, output, constants) if "mask" in saved else None
-        if passed is None or dy.producer is None or dy.block != grad.block:
-            rewriter.insert_before(grad)
-            self._replace_grad(grad, call.emit(rewriter, **saved, dy=self._data(dy)))
-            return
-        is_shared = dy.sole_user is None
-        call = replace(call, activation=Activation.ADD_RELU if is_shared else Activation.RELU)
-        rewriter.insert_before(dy.producer)
-        rewriter.locate_at(grad)
-        results = call.emit(rewriter, **saved, dy=self._data(passed))
-        if is_shared:
-            rewriter.replace_values({dy: self._from_data(results["dresidual"])})
-            rewriter.insert_before(grad)
-        self._replace_grad(grad, results)
-
-    def _replace_grad(self, grad: Op, results: dict[str, Value]) -> None:
-        _, dscale, doffset = grad.results
-        self._rewriter.replace(
-            grad,
-            self._from_data(results["dx"]),
-            self._from_vector(results["dscale"], dscale),
-            self._from_vector(results["doffset"], doffset),
-        )
-
-    def _inverse_stddev(self, variance: Value) -> Value:
-        wide = self._rewriter.convert(variance, F32)
-        return self._vector(inverse_stddev(self._rewriter, wide, self._epsilon))
-
-    def _data(self, value: Value) -> Value:
-        channels_last = self._rewriter.transpose(value, self._order)
-        return self._rewriter.pad_to(channels_last, self._call.data.shape)
-
-    def _vector(self, value: Value) -> Value:
-        return self._rewriter.pad_to(self._rewriter.convert(value, F32), [self._call.channels])
-
-    def _from_data(self, value: Value) -> Value:
-        unpadded = self._rewriter.slice_to(value, (*value.shape[:-1], self._channels))
-        return self._rewriter.transpose(unpadded, map(self._order.index, range(value.rank)))
-
-    def _from_vector(self, value: Value, model: Value) -> Value:
-        return self._rewriter.convert(self._rewriter.slice_to(value, model.shape), model.dtype)
+    def _require_passed_trial(self, norm: BatchNorm, activation: Activation) -> None:
+        sample = BatchNormSample(norm.op.operand.dtype, norm.phase != "inference", activation)
+        trials = self.context.target.trials
+        if reason := self._refused.get(norm.op) or (trials and trials.refusal(sample)):
+            if norm.phase == "training":
+                self._refused |= dict.fromkeys(gradients_of(norm), reason)
+            raise Declined(reason)

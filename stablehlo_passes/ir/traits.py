@@ -1,0 +1,25 @@
+"""Which ops only move data: each element of the result is an element of an operand.
+
+A trait is a set of `Op.short_name`s. A pass names the trait that its reasoning needs.
+"""
+
+SHAPE_OPS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
+"""They permute, regroup or repeat axes, and keep the order along each."""
+
+VIEWS = SHAPE_OPS | {"sdy.sharding_constraint"}
+"""The result is the whole operand, in another shape or on other devices."""
+
+REORDERING = VIEWS | {"reverse"}
+"""The result has every element of the operand, and no other."""
+
+SLICING = frozenset({"dynamic_slice", "slice"})
+"""The result is a part of the operand."""
+
+JOINING = frozenset({"concatenate", "dynamic_update_slice", "pad"})
+"""The result is put together from parts of several operands."""
+
+COPYING = SHAPE_OPS | {"reverse"} | SLICING | JOINING
+"""StableHLO's ops that copy whole blocks."""
+
+MOVING = COPYING | {"gather", "select"}
+"""Those, and the ops in which a tensor says where each element comes from."""
