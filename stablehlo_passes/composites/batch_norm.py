@@ -29,6 +29,8 @@ _COMPOSITES: dict[str, Phase] = {f"{OWN_PREFIX}batch_norm_{p}": p for p in get_a
 
 @dataclass(frozen=True)
 class BatchNorm:
+    """One view of StableHLO's batch-norm ops and of our composites."""
+
     op: Op
     phase: Phase
     epsilon: float

@@ -23,6 +23,8 @@ _CUDNN = re.compile(r"cudnn=(\d{1,3})\.(\d{1,3})(?:\.(\d{1,3}))?")
 
 @dataclass(frozen=True)
 class Target:
+    """Prints as the text that `parse` reads."""
+
     platform: Literal["cpu", "cuda"]
     capability: int = 0
     """CUDA's compute capability, as the 90 in `sm_90`."""

@@ -72,7 +72,8 @@ def _rows_of(op: Scatter, constants: ConstantValues) -> _Rows | None:
     components = _index_components(op)
     if not components or op.result.type != target.type or set(dims.indexed) - set(dims.collapsed):
         return None
-    # A dimension of the indices numbers rows if it is a batch dimension, or a component counts it.
+    # A dimension of the indices picks the row if it is a batch dimension, or if one component of
+    # the index is 0, 1, 2 and so on along it, as in x.at[arange(n), labels].
     row_dims, columns = dict(zip(dims.index_batch, dims.operand_batch, strict=True)), []
     for dim, index in zip(dims.indexed, components, strict=True):
         array = constants.array(index) if len(components) > 1 else None

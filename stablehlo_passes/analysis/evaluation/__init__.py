@@ -1,10 +1,10 @@
 """StableHLO's specification, in NumPy.
 
-An array has zero strides along the axes over which it is broadcast, and kernels keep it so wherever
+An array has zero strides along the axes over which it is broadcast, and the ops keep it so wherever
 they can: a mask over 16x12x4096x4096 scores costs one 4096x4096 array.
 """
 
-# Importing a module of kernels registers them.
+# Importing a module registers the ops that it implements.
 from stablehlo_passes.analysis.evaluation import (  # noqa: F401
     bits,
     chlo,

@@ -7,7 +7,7 @@ import numpy as np
 
 from stablehlo_passes.analysis.evaluation.arrays import compact_together
 from stablehlo_passes.analysis.evaluation.elementwise import elementwise
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import from_bits, precise, to_bits
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
@@ -63,7 +63,7 @@ def _reduce_precision(op: Op, x: Array) -> Array:
     return np.where(np.isnan(x), precise(x), rounded)
 
 
-@kernel("bitcast_convert", maps=True)
+@implements("bitcast_convert", maps=True)
 def _bitcast_convert(evaluator: Evaluator, op: Op, x: Array) -> Array:
     """The narrow elements that make up a wide one lie along the last axis, low bits first."""
     dtype = op.result.dtype

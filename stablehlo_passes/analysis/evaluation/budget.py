@@ -10,7 +10,7 @@ STEP_COST = 1 << 13
 
 
 class Budget:
-    """Work is counted in elements computed. Kernels pay before they compute."""
+    """Work is counted in elements computed. An op pays before it computes."""
 
     def __init__(self, max_elements: int, max_work: int) -> None:
         self.max_elements = max_elements

@@ -1,6 +1,6 @@
 """Calls, branches, loops, and ops that map a region."""
 
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Block, Op
 from stablehlo_passes.ir.ops import Call, While
@@ -16,12 +16,12 @@ def taken_branch(op: Op, selector: Array) -> Block:
     return branches[index if 0 <= index < len(branches) else -1]
 
 
-@kernel("if", "case")
+@implements("if", "case")
 def _branch(evaluator: Evaluator, op: Op, selector: Array) -> list[Array]:
     return evaluator.run(taken_branch(op, selector), [])
 
 
-@kernel("while")
+@implements("while")
 def _while(evaluator: Evaluator, op: While, *operands: Array) -> list[Array]:
     condition, body = op.regions
     carried = list(operands)
@@ -32,16 +32,16 @@ def _while(evaluator: Evaluator, op: While, *operands: Array) -> list[Array]:
     raise Declined(f"the loop runs over {_MAX_ITERATIONS:,} times")
 
 
-@kernel("func.call")
+@implements("func.call")
 def _call(evaluator: Evaluator, op: Call, *operands: Array) -> list[Array]:
     return evaluator.call(op, op.callee, operands)
 
 
-@kernel("composite")
+@implements("composite")
 def _composite(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
     return evaluator.call(op, op.attribute("decomposition"), operands)
 
 
-@kernel("map")
+@implements("map")
 def _map(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
     return evaluator.map(op.regions[0], operands)

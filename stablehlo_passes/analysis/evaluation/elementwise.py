@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import (
     convert,
     make_complex,
@@ -36,7 +36,7 @@ def elementwise(name: str, cost: int = 1) -> Callable[[Function], Function]:
     """Register a function of the op and its operands, which it gets without their broadcasts."""
 
     def register(function: Function) -> Function:
-        @kernel(name, maps=True)
+        @implements(name, maps=True)
         def apply(evaluator: Evaluator, op: Op, *operands: Array) -> Array:
             # On rank 0, NumPy would give scalars, which follow other rules than arrays.
             compacted = [compact(x)[np.newaxis] for x in operands]

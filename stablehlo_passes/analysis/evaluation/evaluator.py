@@ -17,11 +17,11 @@ from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Function, Product
 from stablehlo_passes.ir.types import Array
 
-Kernel = Callable[..., Any]
+Implementation = Callable[..., Any]
 """Takes the evaluator, the op and its operands. Gives an array, or a list of them."""
-KernelT = TypeVar("KernelT", bound=Kernel)
+ImplementationT = TypeVar("ImplementationT", bound=Implementation)
 
-KERNELS: dict[str, Kernel] = {}
+IMPLEMENTATIONS: dict[str, Implementation] = {}
 _MAPPING: set[str] = set()
 
 _MAX_NESTING = 32
@@ -30,15 +30,15 @@ _MAX_RANK = 24
 _MAX_SIZE = 1 << 56
 
 
-def kernel(*names: str, maps: bool = False) -> Callable[[KernelT], KernelT]:
-    """Register a kernel. It may give a result with size one along the axes where it is uniform.
+def implements(*names: str, maps: bool = False) -> Callable[[ImplementationT], ImplementationT]:
+    """Register a function for these ops. Its result may have size one along a uniform axis.
 
     One that `maps` takes arrays in place of scalars, and works on each element.
     """
 
-    def register(function: KernelT) -> KernelT:
+    def register(function: ImplementationT) -> ImplementationT:
         full_names = [name if "." in name else f"stablehlo.{name}" for name in names]
-        KERNELS.update(dict.fromkeys(full_names, function))
+        IMPLEMENTATIONS.update(dict.fromkeys(full_names, function))
         if maps:
             _MAPPING.update(full_names)
         return function
@@ -47,8 +47,8 @@ def kernel(*names: str, maps: bool = False) -> Callable[[KernelT], KernelT]:
 
 
 def can_evaluate(op: Op) -> bool:
-    """Whether the op has a kernel, which no op with effects has. Its regions are not looked at."""
-    return op.name in KERNELS and all(map(_fits_numpy, op.results))
+    """Whether the op is implemented, which no op with effects is. Its regions are not looked at."""
+    return op.name in IMPLEMENTATIONS and all(map(_fits_numpy, op.results))
 
 
 def _fits_numpy(value: Value) -> bool:
@@ -102,7 +102,7 @@ class Evaluator:
         if can_jump and self._follows_inexact_apply(op):
             raise Declined(DECIDED_BY_ROUNDING)
         with np.errstate(all="ignore"):
-            result = np.asarray(KERNELS[op.name](self, op, *operands))
+            result = np.asarray(IMPLEMENTATIONS[op.name](self, op, *operands))
         if not is_exact(op, operands, [result]):
             self._applied_inexactly.add(op)
         return result
@@ -134,7 +134,7 @@ class Evaluator:
         """Apply a block of scalars to each element of arrays that have one shape."""
         shape = arguments[0].shape
         if all(map(_maps_over_arrays, block.ops[:-1])):
-            results = self._run_block(block, arguments, self._call_kernel)
+            results = self._run_block(block, arguments, self._call_implementation)
         else:
             results = self._map_one_by_one(block, arguments)
         return [np.broadcast_to(result, shape) for result in results]
@@ -170,13 +170,13 @@ class Evaluator:
         return [self._arrays[value] for value in terminator.operands]
 
     def _run_op(self, op: Op) -> list[Array]:
-        pairs = zip(self._call_kernel(op), op.results, strict=True)
+        pairs = zip(self._call_implementation(op), op.results, strict=True)
         return [np.broadcast_to(array, result.shape) for array, result in pairs]
 
-    def _call_kernel(self, op: Op) -> list[Array]:
+    def _call_implementation(self, op: Op) -> list[Array]:
         if not can_evaluate(op):
             raise Declined(f"{op} can't be evaluated")
-        arrays = KERNELS[op.name](self, op, *(self._arrays[value] for value in op.operands))
+        arrays = IMPLEMENTATIONS[op.name](self, op, *(self._arrays[value] for value in op.operands))
         arrays = [np.asarray(array) for array in (arrays if isinstance(arrays, list) else [arrays])]
         assert [array.dtype for array in arrays] == [result.dtype for result in op.results], op
         return arrays

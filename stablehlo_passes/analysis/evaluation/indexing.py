@@ -15,7 +15,7 @@ from stablehlo_passes.analysis.evaluation.arrays import (
     window_elements,
 )
 from stablehlo_passes.analysis.evaluation.budget import STEP_COST, Budget
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import convert, precise
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Block, Op
@@ -33,12 +33,12 @@ def _clamped_window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> 
     return [slice(first, first + size) for first, size in zip(firsts, sizes, strict=True)]
 
 
-@kernel("dynamic_slice")
+@implements("dynamic_slice")
 def _dynamic_slice(evaluator: Evaluator, op: Op, x: Array, *starts: Array) -> Array:
     return view(x, _clamped_window(x, starts, op.result.shape))
 
 
-@kernel("dynamic_update_slice")
+@implements("dynamic_update_slice")
 def _dynamic_update_slice(
     evaluator: Evaluator, op: Op, x: Array, update: Array, *starts: Array
 ) -> Array:
@@ -81,7 +81,7 @@ def _starts_and_offsets(
     return list(zip(starts, offsets, strict=True))
 
 
-@kernel("gather")
+@implements("gather")
 def _gather(evaluator: Evaluator, op: Gather, x: Array, indices: Array) -> Array:
     budget, shape = evaluator.budget, op.result.shape
     if x.size == 0 or op.result.type.size == 0:
@@ -97,7 +97,7 @@ def _gather(evaluator: Evaluator, op: Gather, x: Array, indices: Array) -> Array
     return np.asarray(source[tuple(index)])
 
 
-@kernel("scatter")
+@implements("scatter")
 def _scatter(evaluator: Evaluator, op: Scatter, *operands: Array) -> list[Array]:
     budget, dims, count = evaluator.budget, op.dims, len(op.results)
     inputs, indices, updates = operands[:count], operands[count], operands[count + 1 :]
@@ -148,7 +148,7 @@ def _update(
     return results
 
 
-@kernel("select_and_scatter")
+@implements("select_and_scatter")
 def _select_and_scatter(
     evaluator: Evaluator, op: SelectAndScatter, x: Array, source: Array, init: Array
 ) -> list[Array]:

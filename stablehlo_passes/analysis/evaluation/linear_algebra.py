@@ -3,14 +3,14 @@
 import numpy as np
 
 from stablehlo_passes.analysis.evaluation.budget import STEP_COST
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import convert, precise
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.types import Array
 
 
-@kernel("fft")
+@implements("fft")
 def _fft(evaluator: Evaluator, op: Op, x: Array) -> Array:
     if not (x.size and op.result.type.size):
         return np.zeros((), op.result.dtype)
@@ -21,7 +21,7 @@ def _fft(evaluator: Evaluator, op: Op, x: Array) -> Array:
     return convert(transform(precise(x), lengths, range(-len(lengths), 0)), op.result.dtype)
 
 
-@kernel("triangular_solve")
+@implements("triangular_solve")
 def _triangular_solve(evaluator: Evaluator, op: Op, a: Array, b: Array) -> Array:
     size = a.shape[-1]
     evaluator.budget.allocate(a.shape)
@@ -45,7 +45,7 @@ def _triangular_solve(evaluator: Evaluator, op: Op, a: Array, b: Array) -> Array
     return convert(x, op.result.dtype)
 
 
-@kernel("cholesky")
+@implements("cholesky")
 def _cholesky(evaluator: Evaluator, op: Op, a: Array) -> Array:
     evaluator.budget.allocate(a.shape, cost=1 + a.shape[-1] // 16)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stablehlo_passes.analysis.evaluation.arrays import along
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import convert, precise
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.types import Array
@@ -37,14 +37,14 @@ class _BatchNorm:
         return [convert(x, result.dtype).reshape(result.shape) for x, result in pairs]
 
 
-@kernel("batch_norm_inference")
+@implements("batch_norm_inference")
 def _inference(evaluator: Evaluator, op: Op, x: Array, *vectors: Array) -> Sequence[Array]:
     norm = _BatchNorm(evaluator, op, x)
     scale, offset, mean, variance = norm.spread(*vectors)
     return norm.results((norm.x - mean) / norm.deviation(variance) * scale + offset)
 
 
-@kernel("batch_norm_training")
+@implements("batch_norm_training")
 def _training(evaluator: Evaluator, op: Op, x: Array, *vectors: Array) -> Sequence[Array]:
     norm = _BatchNorm(evaluator, op, x)
     scale, offset = norm.spread(*vectors)
@@ -53,7 +53,7 @@ def _training(evaluator: Evaluator, op: Op, x: Array, *vectors: Array) -> Sequen
     return norm.results((norm.x - mean) / norm.deviation(variance) * scale + offset, mean, variance)
 
 
-@kernel("batch_norm_grad")
+@implements("batch_norm_grad")
 def _gradient(evaluator: Evaluator, op: Op, x: Array, *others: Array) -> Sequence[Array]:
     norm = _BatchNorm(evaluator, op, x)
     scale, mean, variance = norm.spread(*others[:3])

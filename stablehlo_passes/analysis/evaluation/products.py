@@ -12,7 +12,7 @@ from stablehlo_passes.analysis.evaluation.arrays import (
     window_elements,
 )
 from stablehlo_passes.analysis.evaluation.budget import STEP_COST, Budget
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import (
     MAX_TERMS_IN_ORDER,
     accumulator_type,
@@ -76,20 +76,20 @@ def _contract(budget: Budget, op: Op, lhs: Array, rhs: Array, dims: DotDims) -> 
     return convert(products.total, dtype).reshape([*products.total.shape[:-2], *rows, *columns])
 
 
-@kernel("dot_general")
+@implements("dot_general")
 def _dot_general(evaluator: Evaluator, op: Dot, lhs: Array, rhs: Array) -> Array:
     if op.algorithm_types:
         raise Declined("the product asks for an algorithm, which only its back end knows")
     return _contract(evaluator.budget, op, lhs, rhs, op.dims)
 
 
-@kernel("dot")
+@implements("dot")
 def _dot(evaluator: Evaluator, op: Op, lhs: Array, rhs: Array) -> Array:
     dims = DotDims((), (), (lhs.ndim - 1,), (0,))
     return _contract(evaluator.budget, op, lhs, rhs, dims)
 
 
-@kernel("convolution")
+@implements("convolution")
 def _convolution(evaluator: Evaluator, op: Convolution, lhs: Array, rhs: Array) -> Array:
     """One matrix product for each position in the kernel."""
     budget, dims, window, dtype = evaluator.budget, op.dims, op.window, op.result.dtype

@@ -12,7 +12,7 @@ import numpy as np
 
 from stablehlo_passes.analysis.evaluation import numbers
 from stablehlo_passes.analysis.evaluation.arrays import converted, padded, view, window_elements
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.ir import Block
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Reduce, ReduceWindow, combiner_of
@@ -72,7 +72,7 @@ def _reduce_axis(combine: Combiner, arrays: Arrays, axis: int) -> Arrays:
     return combine(_take(arrays, axis, 0), tail)
 
 
-@kernel("reduce")
+@implements("reduce")
 def _reduce(evaluator: Evaluator, op: Reduce, *operands: Array) -> Arrays:
     dims = sorted(op.dims)
     sizes = [op.operand.shape[axis] for axis in dims]
@@ -110,7 +110,7 @@ def _slide(combine: Combiner, arrays: Arrays, axis: int, size: int, step: int, g
         run *= 2
 
 
-@kernel("reduce_window")
+@implements("reduce_window")
 def _reduce_window(evaluator: Evaluator, op: ReduceWindow, *operands: Array) -> Arrays:
     window = op.window
     combine = Combiner(evaluator, op.regions[0], math.prod(window.shape))

@@ -5,13 +5,13 @@ import numpy as np
 from stablehlo_passes.analysis.evaluation import numbers
 from stablehlo_passes.analysis.evaluation.arrays import compact_together, converted, view
 from stablehlo_passes.analysis.evaluation.budget import Budget
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.types import BOOL, Array
 
 
-@kernel("chlo.scan")
+@implements("chlo.scan")
 def _scan(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
     """The operands are the inputs and then the carries; the results, the outputs and carries."""
     axis, [body] = op.attribute("dimension"), op.regions

@@ -9,7 +9,7 @@ from stablehlo_passes.analysis.evaluation.arrays import (
     reshaped,
     view,
 )
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import convert
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
@@ -18,7 +18,7 @@ from stablehlo_passes.ir.ops import Constant, Pad, Reverse, Slice, Transpose
 from stablehlo_passes.ir.types import Array
 
 
-@kernel("constant", "sdy.constant", maps=True)
+@implements("constant", "sdy.constant", maps=True)
 def _constant(evaluator: Evaluator, op: Constant) -> Array:
     evaluator.literals_read[op] = 1 if op.is_splat else op.result.type.size
     evaluator.budget.spend(evaluator.literals_read[op])
@@ -28,7 +28,7 @@ def _constant(evaluator: Evaluator, op: Constant) -> Array:
     return array
 
 
-@kernel("iota", "dynamic_iota")
+@implements("iota", "dynamic_iota")
 def _iota(evaluator: Evaluator, op: Op, *shape: Array) -> Array:
     axis = op.attribute("iota_dimension")
     length = op.result.shape[axis]
@@ -36,44 +36,44 @@ def _iota(evaluator: Evaluator, op: Op, *shape: Array) -> Array:
     return along(convert(np.arange(length), op.result.dtype), axis, op.result.rank)
 
 
-@kernel("broadcast_in_dim", "dynamic_broadcast_in_dim")
+@implements("broadcast_in_dim", "dynamic_broadcast_in_dim")
 def _broadcast_in_dim(evaluator: Evaluator, op: Op, x: Array, *shape: Array) -> Array:
     dims = op.attribute("broadcast_dimensions")
     added = tuple(axis for axis in range(op.result.rank) if axis not in dims)
     return np.expand_dims(x.transpose(np.argsort(dims).tolist()), added)
 
 
-@kernel("broadcast")
+@implements("broadcast")
 def _broadcast(evaluator: Evaluator, op: Op, x: Array) -> Array:
     return x
 
 
-@kernel("reshape", "dynamic_reshape")
+@implements("reshape", "dynamic_reshape")
 def _reshape(evaluator: Evaluator, op: Op, x: Array, *shape: Array) -> Array:
     return reshaped(evaluator.budget, x, op.result.shape)
 
 
-@kernel("transpose")
+@implements("transpose")
 def _transpose(evaluator: Evaluator, op: Transpose, x: Array) -> Array:
     return x.transpose(op.permutation)
 
 
-@kernel("reverse")
+@implements("reverse")
 def _reverse(evaluator: Evaluator, op: Reverse, x: Array) -> Array:
     return np.flip(x, op.dims)
 
 
-@kernel("slice")
+@implements("slice")
 def _slice(evaluator: Evaluator, op: Slice, x: Array) -> Array:
     return view(x, map(slice, op.starts, op.limits, op.strides))
 
 
-@kernel("pad")
+@implements("pad")
 def _pad(evaluator: Evaluator, op: Pad, x: Array, fill: Array) -> Array:
     return padded(evaluator.budget, x, fill, op.low, op.high, op.interior)
 
 
-@kernel("concatenate")
+@implements("concatenate")
 def _concatenate(evaluator: Evaluator, op: Op, *parts: Array) -> Array:
     axis = op.attribute("dimension")
     filled = [part for part in parts if part.size] or [parts[0]]
@@ -85,6 +85,6 @@ def _concatenate(evaluator: Evaluator, op: Op, *parts: Array) -> Array:
     return np.concatenate(filled, axis) if op.result.type.size else np.zeros((), parts[0].dtype)
 
 
-@kernel("get_dimension_size")
+@implements("get_dimension_size")
 def _get_dimension_size(evaluator: Evaluator, op: Op, x: Array) -> Array:
     return convert(np.asarray(x.shape[op.attribute("dimension")]), op.result.dtype)

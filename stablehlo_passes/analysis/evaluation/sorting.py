@@ -10,7 +10,7 @@ import numpy as np
 
 from stablehlo_passes.analysis.evaluation.arrays import compact_together
 from stablehlo_passes.analysis.evaluation.budget import Budget
-from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, kernel
+from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.analysis.evaluation.numbers import native, total_order
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
@@ -22,7 +22,7 @@ Precedes = Callable[[Array, Array], Array]
 _SORT_COST = 32
 
 
-@kernel("sort")
+@implements("sort")
 def _sort(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
     if operands[0].size == 0:
         return list(operands)
@@ -84,7 +84,7 @@ def _merge_sort(shape: Sequence[int], precedes: Precedes) -> Array:
     return order
 
 
-@kernel("chlo.top_k")
+@implements("chlo.top_k")
 def _top_k(evaluator: Evaluator, op: Op, x: Array) -> list[Array]:
     [x] = compact_together([x], keep=[x.ndim - 1])
     evaluator.budget.allocate(x.shape, _SORT_COST)

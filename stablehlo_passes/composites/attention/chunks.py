@@ -75,7 +75,8 @@ class _Loop:
                 sliced = plain.dynamic_slice(b.arrange(x, layout), starts(x), inner.shape(layout))
                 return Labelled(sliced, layout)
 
-            # The first chunk may reach into the one after it, which is done.
+            # Chunks are taken from the end. The one at the start may overlap its neighbor, whose
+            # rows are done and must not be updated again.
             is_due = inner.compare("LE", part(self._positions), Labelled(last, ()))
             old = list(map(Labelled, carried, layouts))
             chunk = Chunk(inner, part, inner.both(part(self._wanted), is_due))

@@ -12,6 +12,8 @@ from stablehlo_passes.ir.ops import Barrier
 
 
 class Duplicates:
+    """Common subexpression elimination within one block."""
+
     def __init__(self) -> None:
         self._seen: dict[Hashable, Op] = {}
 
@@ -27,7 +29,8 @@ class Duplicates:
             return None
         if not is_pure(op):
             return None
-        # An equal op that is a wall only by its users, as of an unreduced sum, may come first.
+        # The earlier op may be a wall just because an unreduced sum uses it. Later duplicates can
+        # then still merge with this one.
         if earlier.wall and not op.wall:
             self._seen[key] = op
         return earlier

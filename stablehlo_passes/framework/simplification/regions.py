@@ -67,7 +67,8 @@ class Region:
 
     def best_plan(self) -> Plan | None:
         """One that leaves fewer transposes and no more data to transpose, if there is one."""
-        # A transpose from the region into itself would turn with it.
+        # A transpose that is on the border twice leads from the region back into it, so reordering
+        # the region's axes can't remove it.
         if not self._ops or len(set(self.border)) < len(self.border):
             return None
         proposals = [

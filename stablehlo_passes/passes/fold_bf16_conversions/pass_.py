@@ -136,7 +136,8 @@ class _Folder:
         users = _final_users(op.result)
         all_narrow = bool(users) and all(map(_narrows, users))
         after = walls.between({op.result}, (user.result for user in users)) if all_narrow else []
-        # Across a constraint, devices may add up their parts of a product, which must be in f32.
+        # At a sharding constraint after a product, devices may add up their partial results, and
+        # that sum must be in f32.
         is_shared_sum = name in _PRODUCTS and any(map(_passes_on, op.result.users))
         if all_narrow and name in support.results and not after and not is_shared_sum:
             return True

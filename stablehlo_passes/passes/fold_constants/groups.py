@@ -127,7 +127,8 @@ class _Grouping:
                 inexact.add(op)
             if (not facts.is_exact and self._stays(op)) or facts.sources & also_by_xla:
                 also_by_xla.add(op)
-        # Feeding NumPy's numbers to an op that is left to XLA would defeat leaving it.
+        # An op is left to XLA because its result depends on XLA's rounding. So its inexact inputs
+        # must be left to XLA too.
         feeding = {source for op in self._left_to_xla for source in _producers(inputs_of(op))}
         feeding &= inexact
         for op in reversed(list(self._evaluated)):
@@ -150,7 +151,8 @@ class _Grouping:
                     copies.add(result)
                     same_numbers.merge(result, original)
 
-        # Copies may take the place of weights that go: two halves of one store nothing twice.
+        # Literals that copy a weight may be as large together as the weight, if that is then
+        # erased: its two halves, say, store nothing twice.
         room: dict[Op | Value, float] = defaultdict(float)
         for op, elements in weights.items():
             room[same_numbers.leader(op)] += -math.inf if op in self._still_run else elements

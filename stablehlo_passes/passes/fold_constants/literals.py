@@ -40,7 +40,8 @@ class Known:
         """`read` counts the elements of the literals inside the op and its callees."""
         offers = [_COSTLY_GROWTH * x.array.size if is_costly(op) else x.allowance for x in inputs]
         if op.short_name == "scatter":
-            # Its work is in the updates, however large the array that takes them.
+            # A scatter is costly for its updates only, so a large operand earns it no larger
+            # literal.
             offers[0] = inputs[0].allowance
         # Other ops take the largest: a sum would count a literal once for each path from it.
         spendable = sum(offers) if op.short_name == "concatenate" else max(offers, default=0)

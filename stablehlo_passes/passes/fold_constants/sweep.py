@@ -83,7 +83,9 @@ class Sweep:
         if results is not None and self._may_replace(op):
             if all(x.literal(op, growth) is not None for x in results):
                 return True
-            growth = 0  # Only a value that meets real data is worth growing for.
+            # The allowance for growth was for this op, whose result meets run-time data. Its
+            # operands get none.
+            growth = 0
         for operand in op.operands:
             if operand in self._known:
                 self._want(operand, growth)

@@ -51,7 +51,8 @@ def chain_after(product: Value, channels: Channels) -> list[Link]:
     value, block = product, product.block
     while (user := value.sole_user) and user.block == block and not user.wall:
         link = link_through(user, value, channels)
-        # Narrowing is a rounding that the model asks for, not the end of wider arithmetic.
+        # The chain ends at a convert to a type narrower than the product's: the model asks for that
+        # rounding.
         if link is None or not holds(user.result.dtype, product.dtype):
             break
         links.append(link)

@@ -23,7 +23,8 @@ def require_gain(
     if values.is_from_constants(weights.value):
         is_free = all(map(values.is_from_constants, scales))
     else:
-        # The scale joins a convert that runs anyway, unless that must then wait for it.
+        # Weights that are narrowed on each call are scaled in that same kernel, for free. But not
+        # if the scale comes from a product, for which the kernel would have to wait.
         is_free = weights.is_narrowed and not any(map(_follows_a_product, scales))
     if not is_free:
         raise Declined("scaling the weights on each call costs more than scaling the result")

@@ -70,7 +70,9 @@ def _is_small_for_offsets(error: Array, scaled: Array, rounding: float) -> bool:
         by_input = kernel.sum(axis=1, dtype=F64)
         return np.append(np.linalg.norm(by_input, axis=1), np.linalg.norm(by_input.sum(axis=0)))
 
-    # The scatter's share keeps an input channel that training has switched off from counting.
+    # The error is judged against the whole result, with the part that comes from the inputs'
+    # variation. Otherwise an input channel whose weights are all near zero would count as a large
+    # relative error.
     from_scatter = math.sqrt(np.square(scaled, dtype=F64).sum())
     result = np.hypot(_MAX_OFFSET * response(scaled), from_scatter)
     return bool((_MAX_OFFSET * response(error) <= _MAX_ROUNDINGS * rounding * result).all())

@@ -55,7 +55,7 @@ class Weights:
         """Whether the product works in half precision, and no more precise weights are at hand."""
         if self.value.dtype not in HALF_TYPES:
             return False
-        # Weights that were widened on the way to their narrowing convert have gained no bits.
+        # Weights that go from bf16 to f32 and back to bf16 still have only bf16's digits.
         value = self.stored
         while is_float(value.dtype) and bit_width(value.dtype) > bit_width(self.value.dtype):
             op = value.producer

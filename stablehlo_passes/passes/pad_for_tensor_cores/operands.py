@@ -27,6 +27,8 @@ MAX_OPS_BETWEEN = 64
 
 
 class PaddedOperands:
+    """Pads operands, and reuses what an earlier padded product has left."""
+
     def __init__(self, rewriter: Rewriter, may_pad: Callable[[Value, Dims], bool]) -> None:
         self._rewriter = rewriter
         self._may_pad = may_pad
@@ -48,7 +50,8 @@ class PaddedOperands:
         padded = _sliced_from(value, shape)
         if padded is None:
             return self._pad(value, shape, user.block, MAX_OPS_BETWEEN)
-        # Another user may need zeros, and would then have a second tensor made.
+        # An elementwise op's padding is zeroed even for a user that does not need it. That fuses
+        # for free, and a later user that does need it then shares the tensor.
         wants_zeros = needs_zeros or isinstance(padded.producer, Elementwise)
         if value in self._zeroed or not wants_zeros:
             return padded

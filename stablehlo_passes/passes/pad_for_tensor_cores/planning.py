@@ -24,6 +24,8 @@ Plan = dict[Side, int]
 
 @dataclass(frozen=True)
 class Planner:
+    """Decides which sides of a product to pad, and to what size."""
+
     multiple: int
     max_growth: float
     only_profitable: bool
@@ -85,7 +87,8 @@ class Planner:
         for side in sorted(wanted, key=lambda side: wanted[side] / side.size):
             if _growth(op, fitting | {side: wanted[side]}) <= self.max_growth:
                 fitting[side] = wanted[side]
-        # A second run must find no side left that fits by itself.
+        # If a side that is left out would fit by itself, a second run would pad it too, and the two
+        # runs together would pass the limit. Then nothing is padded.
         left = wanted.keys() - fitting
         if any(_growth(op, {side: wanted[side]}) <= self.max_growth for side in left):
             return {}

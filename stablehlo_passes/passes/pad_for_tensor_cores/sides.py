@@ -13,6 +13,8 @@ LHS, RHS, RESULT = range(3)
 
 @dataclass(frozen=True)
 class Side:
+    """The M, N or K of a matrix product, or a convolution's input or output channels."""
+
     name: str
     dims: tuple[int | None, int | None, int | None]
     """The dimension to pad in the left operand, the right operand and the result."""

@@ -60,7 +60,8 @@ def _runs_backward(op: Convolution, constants: ConstantValues) -> bool:
     """Whether XLA calls cuDNN's input gradient for it, which takes no other op in."""
     is_pointwise = all(op.rhs.shape[dim] == 1 for dim in op.dims.kernel_spatial)
     if is_pointwise or constants.is_from_constants(op.rhs):
-        # A `reverse` of such a filter is folded away, and XLA needs none.
+        # XLA usually tells an input gradient by the `reverse` of its filter. A 1x1 or constant
+        # filter has none left, so only the dilation tells.
         return max(op.window.lhs_dilation, default=1) > 1
     source = op.rhs.producer
     while isinstance(source, Transpose):

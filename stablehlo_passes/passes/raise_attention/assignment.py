@@ -24,7 +24,7 @@ def assign_roles(
     likeliest = sorted(
         dims, key=lambda dim: (dim[0] not in masked, size_of(dim) != size_of(keys), -size_of(dim))
     )
-    # On a grid, the queries span as many dimensions as the keys do.
+    # Attention over an image has keys along two dimensions, and then so has the queries.
     chosen = union(*likeliest[: len({axis.origin for axis in keys})])
     queries = tuple(axis for axis in own if axis in chosen)
 

@@ -37,6 +37,8 @@ class _Ramp(NamedTuple):
 
 
 class Diagonals:
+    """Evaluates tensors with one element for each difference of query and key positions."""
+
     def __init__(self, roles: Roles, constants: ConstantValues) -> None:
         self._roles, self._sources = roles, Sources(constants, through_repeats=True)
         self._queries, self._keys = size_of(roles.queries), size_of(roles.keys)

@@ -88,7 +88,7 @@ class Factors:
 def _powers(monomial: Monomial, outer: int = 1) -> Iterable[tuple[Symbol, int]]:
     for factor, power in monomial:
         if isinstance(factor, Sum):
-            # A sum that divides is the softmax's own.
+            # A sum in the denominator is the softmax's, and the masks in it are no factors.
             yield from _powers(factor.summand, outer * power) if power > 0 else ()
         elif isinstance(factor.meaning, Given) or factor is UNLESS_EMPTY:
             yield factor, outer * power

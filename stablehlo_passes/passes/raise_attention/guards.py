@@ -56,7 +56,7 @@ class Guards:
         fact, holds = inner
         if op.short_name == "not":
             return fact, not holds
-        # All keys are hidden, or any is not.
+        # A row is empty if all(hidden), and not empty if any(not hidden).
         if isinstance(op, Reduce) and fact is Fact.KEY_IS_HIDDEN and self._reduces_keys(op):
             starts_true = self._sources.constants.splat(op.init)
             if (self._combiner(op), starts_true) == (("and", 1) if holds else ("or", 0)):

@@ -56,7 +56,8 @@ def backward(
     d_out = b.select(rows.guarded, 0, residuals.d_out) if rows.guarded else residuals.d_out
     passing = rows.passing_gradient(bool(others))
     replayed = b.either(rows.irregular, passing) if rows.irregular or passing else None
-    # Where all such rows are empty ones, the composite's gradient of v is right for them.
+    # For empty rows the composite's gradient of v is right. Only irregular ones need theirs
+    # replayed.
     replays_v = plan.masking.has_irregular_rows
     own_d_out = b.select(replayed, 0, d_out) if replayed and replays_v else d_out
     gradients = _composite_gradients(b, plan, rows, residuals._replace(d_out=own_d_out), others)
@@ -72,7 +73,8 @@ def backward(
         parts = _listed(chunk.b, replay.plan, replay.backward(own), others, are_ordinary=False)
         return [chunk.b.add(x, parts[i]) for x, i in zip(old, chosen, strict=True)]
 
-    # Usually no loss depends on such a row, and then it adds nothing but perhaps a NaN.
+    # These rows are mostly padding, whose cotangent is zero. Such a row is replayed only if it
+    # would make the gradients NaN.
     has_cotangent = b.reduce("or", b.compare("NE", d_out, 0), plan.attention.roles.value_depth)
     is_nan = b.compare("EQ", rows.peak, -math.inf) if replays_v else None
     wanted = b.both(replayed, b.either(has_cotangent, is_nan))
@@ -107,7 +109,8 @@ def _composite_gradients(
     gradients = ops.backward(b, attention, residuals, with_d_bias=bool(of_biases))
     if not plan.masking.has_lone_keys or attention.sink:
         return gradients
-    # The original's are exactly zero, and the kernel's are rounding noise.
+    # With one key for each query, the scores have no effect. The original's gradients of q, k and
+    # the bias are exactly zero, where the kernel's are rounding noise.
     d_q, d_k, d_v, d_bias, _ = gradients
     return Gradients(b.multiply(d_q, 0), b.multiply(d_k, 0), d_v, d_bias and b.multiply(d_bias, 0))
 

@@ -24,7 +24,7 @@ def find_lookalike(anchor: Op) -> tuple[Dot, list[str]] | None:
     """
 
     def sources(op: Op) -> list[Op | None]:
-        # The scores are repeated under a vmap over the bias alone.
+        # A `vmap` over the bias alone broadcasts the scores to a larger shape.
         is_repeat = (
             op.is_static and isinstance(op, Broadcast) and len(long_axes(op.operand.shape)) > 2
         )

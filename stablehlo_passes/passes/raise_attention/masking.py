@@ -133,7 +133,8 @@ class MaskAnalysis:
 
         added = self._added_values(self._outcomes)
         absorbing = self._absorbing_bias(added)
-        # Without a band or a mask, a row that mild fills cover is an ordinary one.
+        # If all that hides keys is a small added number, such as -1e4, a row in which it hides
+        # every key still has an ordinary softmax.
         cuts_keys = causal or bool(window) or bool(self._masks)
         empty_rows, is_irregular = None, False
         if not is_certain or (
@@ -212,7 +213,8 @@ class MaskAnalysis:
         self, added: set[float] | None, absorbing: float, around: Surroundings
     ) -> EmptyRows | None:
         """What every row that is not ordinary gives, if that is known."""
-        if around.has_sink:  # It may be lower still than the fill.
+        # A sink's logit is not known here. If it is below the fill, hidden keys take the weight.
+        if around.has_sink:
             return None
         if self._masks:
             # A constant bias is harmless if the masks replace it along with the scores.
@@ -233,7 +235,8 @@ class MaskAnalysis:
             return EmptyRows.MEAN
         if around.has_guard:
             return EmptyRows.ZERO
-        # Behind an added -inf, the NaN also reaches the gradients of q and k.
+        # A select stops the gradient of a row of NaN. An added -inf passes it on to q and k, which
+        # the composite does not do.
         is_simple = not around.selects_probabilities and (self._masks or not around.is_training)
         return EmptyRows.NAN if is_simple else None
 

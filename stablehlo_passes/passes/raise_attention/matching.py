@@ -126,7 +126,8 @@ class Matcher:
             return None
         if softmax is None or chain.shift_varies_along(keys):
             raise Declined(reasons.NOT_A_SOFTMAX)
-        # Without values, a gradient of v reads the same as a softmax over the queries.
+        # Where only the gradient of v is found, it can't be told from the output of a softmax over
+        # the queries.
         if axes.common(queried.axes, keys) or (is_swapped and softmax.d_out and not softmax.v):
             raise Declined(reasons.NOT_OVER_KEYS)
 
@@ -146,7 +147,8 @@ class Matcher:
             is_training=bool(softmax.d_out),
             has_bias_gradient=any(exit.kind is Kind.D_BIAS for exit in trace.exits),
         )
-        # A key that the sum leaves out has no weight, whatever its fill.
+        # If the softmax's sum skips the masked keys, they have no weight whatever number the mask
+        # puts there, so -inf stands for that number.
         steps = [
             dataclasses.replace(step, fill=-math.inf)
             if isinstance(step, Mask) and softmax.sum_is_masked
@@ -215,7 +217,7 @@ class Matcher:
         rounded = {step.dtype for step in self._chain.steps if isinstance(step, Round)}
         if rounded - set(TRACED_FLOATS):
             self._obstacles.append("the scores are not computed in a float of 16 bits or more")
-        # A factor could take an operand out of f16's range.
+        # Factors on the scores are moved onto q or k, which in f16 might then overflow.
         if dtypes == {BF16} or (dtypes == {F16} and not has_factors):
             return dtypes.pop()
         return F32

@@ -106,7 +106,8 @@ def _cheaper_to_recompute(block: Block) -> set[Value]:
         if not _can_repeat(op) or is_costly or op.wall:
             continue
         operands = {x: costs.get(x, x.type.nbytes) for x in op.operands}
-        # The depth must not part a tensor from its copies, so making one does not count.
+        # A reshaped, widened or scaled copy must be recomputed whenever its source is, so it adds
+        # nothing to the depth.
         is_scaling = op.short_name in ("multiply", "divide", "negate") and (
             sum(map(bool, operands.values())) == 1
         )

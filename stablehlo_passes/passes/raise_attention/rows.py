@@ -102,7 +102,8 @@ class Rows:
         if form is BiasForm.MASK:
             kept, bias = b.both(kept, b.compare("GT", bias, HIDING)), b.scalar(0, F32)
         elif form is BiasForm.SHIFTED:
-            # Outside the band it could be far above the peak, and overflow when it is rounded.
+            # The peak is that of the keys which the causal mask or window leaves. The bias of
+            # another key may be far above it, and would overflow when it is rounded.
             bias = b.elementwise("minimum", b.subtract(bias, self.peak), 0)
             kept = b.both(kept, b.negation(blank)) if blank else kept
         return b.select(kept, bias, -math.inf) if kept else bias

@@ -102,7 +102,7 @@ class ScoreTerms(Terms):
                 return self.of_factor(x)
             if x.value.dtype == BOOL:
                 return self.given(*self.condition(x))
-        # A wall among the deferred ops is the trace's own obstacle.
+        # A deferred op is computed from the scores. If it is a wall, the trace reports that.
         if (
             op is not None
             and reach > 0

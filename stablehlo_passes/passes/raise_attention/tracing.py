@@ -79,7 +79,8 @@ class ScoreTrace(Trace[ScoreTerms]):
         self.problems.append("a loop or a branch uses the scores or the probabilities")
 
     def _conclude(self, is_complete: bool) -> None:
-        # A forward pass that is not understood has a gradient that isn't either.
+        # Where the forward pass has a problem, its gradient is not recognized either. Report only
+        # the cause.
         causes = [problem for problem in self.problems if problem != reasons.UNKNOWN_GRADIENT]
         if self.problems and not causes and self.chain.is_multiplied_late:
             causes = [reasons.LATE_FACTOR_GRADIENT]
@@ -110,7 +111,8 @@ class ScoreTrace(Trace[ScoreTerms]):
 
     def _visit(self, op: Op) -> None:
         gradients = [x for x in op.operands if x in self._gradients]
-        # A wall, such as the unreduced sum of a bias's gradient, can stay and read the kernel's.
+        # A wall may take a finished gradient, as the unreduced sum of a bias's gradient does. The
+        # trace ends there, and the wall will read the kernel's result.
         may_extend = gradients and (isinstance(op, Dot) or not self._sources.stops_at(op))
         if may_extend and self._extend_gradient(op, gradients[0]):
             return
@@ -199,7 +201,8 @@ class ScoreTrace(Trace[ScoreTerms]):
         if not all(map(term.has_factor, weights.symbols)):
             raise Declined(self._why_no_output(x, other) or reasons.other_use(op, True))
         self.terms.products.append(op)
-        # An einsum can also just multiply, or sum what a factor's gradient needs.
+        # A product that brings in no new axis is not the one with v: it is an einsum for an
+        # elementwise product, or for the sum in a factor's gradient.
         if not axes.without(other.axes, x.axes) and (not summed or len(other.axes) == len(x.axes)):
             self._arrive(result, (term * self.terms.of(other)).sum(summed))
             return
@@ -330,7 +333,8 @@ class ScoreTrace(Trace[ScoreTerms]):
         if step is None or self.softmax is None:
             return False
         result, term = step.tensor, self.softmax.normal_form(step.term)
-        # A zero is the gradient through a maximum that nobody stopped.
+        # Without `stop_gradient`, the softmax's maximum is differentiated too. That part cancels to
+        # zero.
         if term.is_zero or self._as_gradient(result, term) or self._is_rescaled(term, x):
             self._arrive(result, term)
             return True
@@ -362,7 +366,8 @@ class ScoreTrace(Trace[ScoreTerms]):
         keys = set(self.softmax.keys)
         for operand, opposite in ((self.lhs, self.rhs), (self.rhs, self.lhs)):
             is_k = keys <= set(operand.axes)
-            # A bias that is another product of q has a gradient of the same form as k's.
+            # In q·kᵀ + q·rᵀ, with relative positions r, the gradient of r looks like that of k. But
+            # it sums over axes that k has, such as the batch.
             keeps_its_axes = set(summed).isdisjoint(self._sources.unscaled(opposite)[1].axes)
             is_factor = source == self._sources.unscaled(operand)[1]
             if is_factor and keeps_its_axes and is_k == (keys <= set(summed)):

@@ -41,8 +41,9 @@ class Emitter:
         self._b, self._original, self._form = b, a, form
         self._formula = Formula(b, a)
 
-        # A soft cap's backward call can't be told to skip a row, and in f32 nothing that has no
-        # effect may set a scale.
+        # The queries of empty rows are zeroed in two cases. A soft cap's backward call can't be
+        # told to skip a row. And f32 is scaled into f16 by its largest element, which must not come
+        # from a row that has no effect.
         self._zeroes_empty_rows = bool(a.options.cap) or a.dtype == F32
         if a.empty and self._zeroes_empty_rows:
             a = dataclasses.replace(a, q=b.select(a.empty, 0, a.q))
@@ -90,7 +91,8 @@ class Emitter:
         d_q, d_k, d_v, d_bias, _ = self._kernel_gradients(residuals)
         d_sink = self._formula.sink_gradient(residuals)
         if d_sink and narrowed and narrowed.k_centre:
-            # Beside a sink, a row's logit gradients don't sum to zero, so k's centre counts.
+            # The keys' mean was subtracted from k. That leaves d_q alone only if each row's logit
+            # gradients sum to zero, and with a sink they sum to minus the sink's.
             missing = b.multiply(b.multiply(d_sink, a.options.scale), narrowed.k_centre)
             d_q = b.subtract(d_q, b.select(narrowed.outliers, 0, missing))
         if empty := self._empty_sequences:

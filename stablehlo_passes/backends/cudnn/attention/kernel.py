@@ -65,8 +65,8 @@ class Kernel:
             for x in (residuals.out, residuals.d_out)
         )
         if self._attention.options.cap:
-            # XLA finds the forward score_mod through the call that made `lse`. It merges this
-            # call with the equal one of the forward pass.
+            # XLA finds the forward score_mod through the call that made `lse`. It merges this call
+            # with the equal one of the forward pass.
             lse = call.forward(with_lse=True)[1]
         else:
             lse = b.arrange(residuals.lse, roles.rows)

@@ -49,7 +49,8 @@ class Narrowed:
         self._q = b.select(self.outliers, 0, original.q)
         q_peak = largest(b, b.select(self.outliers, 0, q_rows), per_head)
 
-        # q and k get the same peak, with which the scores stay what they were.
+        # q is multiplied and k divided by one factor, until both have the same largest element. The
+        # scores stay what they were.
         peak = b.multiply(b.elementwise("sqrt", q_peak), b.elementwise("sqrt", k_peak))
         self._peak = self._clamped(
             b.multiply(peak, math.sqrt(ratio)), _SMALLEST_PEAK, _LARGEST_PEAK
@@ -116,7 +117,8 @@ class Narrowed:
         total, squares = (b.reduce("add", each, keys) for each in (terms, b.multiply(terms, terms)))
         weight = b.elementwise("maximum", b.reduce("add", weights, keys), NEGLIGIBLE)
 
-        # With n terms, total² is at most n times `squares`, so a few rows must pass a lower bar.
+        # total² / squares is the squared mean over its standard error, and at most the number of
+        # rows. So with few rows the bar is lower.
         rows = b.reduce("add", b.convert(counts, F32), keys)
         bar = b.elementwise("minimum", b.multiply(rows, 0.5), _STANDARD_ERRORS_OF_A_MEAN**2)
         is_shared = b.compare("GT", b.multiply(total, total), b.multiply(squares, bar))

@@ -65,7 +65,9 @@ class Rescaling:
         b, narrowed = self._b, self._narrowed
         rows = row_magnitudes(b, self._d_out, self._original.roles.value_depth)
         rows = b.divide(rows, narrowed.cotangent_peak() if narrowed else _F16_COTANGENT_PEAK)
-        if narrowed and self._with_d_bias:  # Heads that share a bias have values in other units.
+        # Each head's v is scaled by its own factor. Heads that share a bias add their gradients of
+        # it up, so the cotangents' scales must make up for the difference.
+        if narrowed and self._with_d_bias:
             shared = largest(b, b.multiply(rows, narrowed.v_unit), self._apart)
             return b.divide(shared, narrowed.v_unit)
         return largest(b, rows, self._apart)
@@ -78,7 +80,8 @@ class Rescaling:
         b, units = self._b, [unit] * 4
         if self._narrowed:
             units = [b.multiply(unit, each) for each in self._narrowed.gradient_units()]
-        # The bias's is the same for all that share it.
+        # The fourth unit is that of the bias's gradient. It is the same for all heads that share
+        # the bias, so the maximum only drops their axes.
         units[3] = b.reduce("maximum", units[3], without(units[3].axes, self._apart))
         gradients = filter(None, self._parts.summed([b.convert(g, F32) for g in parts]))
         return list(map(b.multiply, gradients, units))

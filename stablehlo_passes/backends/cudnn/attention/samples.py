@@ -152,7 +152,8 @@ def every_kind() -> Iterator[AttentionSample]:
     )
     yield sample(sizes(197, 197, depth=8))
     yield sample(sizes(depth=128, key_heads=2), F16, causal=True, window=_WINDOW)
-    yield sample(sizes(64, 192))  # Half a tile of keys takes lengths.
+    # 192 keys end in half a tile, so this call is given the sequences' lengths.
+    yield sample(sizes(64, 192))
     yield sample(sizes(296, 192, depth=72), causal=True)
     yield sample(sizes(), causal=True, window=_WINDOW, bias=padding)
     yield sample(sizes(41, 191, key_heads=1), F16, bias=(2, 4, 41, 191))

@@ -33,6 +33,8 @@ _SCHEDULING = {"force_earliest_schedule", "operation_queue_id", "wait_on_operati
 
 @dataclass(frozen=True)
 class Settings:
+    """What a call's `backend_config` says about its attention."""
+
     options: Options
     has_lengths: bool
     heads_first: bool

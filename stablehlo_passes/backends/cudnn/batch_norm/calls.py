@@ -32,6 +32,8 @@ class Kind(StrEnum):
 
 
 class Activation(StrEnum):
+    """What a call does to the normalized values."""
+
     NONE = "none"
     RELU = "relu"
     ADD_RELU = "add_relu"
@@ -39,6 +41,8 @@ class Activation(StrEnum):
 
 @dataclass(frozen=True)
 class BatchNormCall:
+    """All that decides a call's operands, results and attributes."""
+
     kind: Kind
     data: TensorType
     """The type of `x`, whose last axis holds the channels."""

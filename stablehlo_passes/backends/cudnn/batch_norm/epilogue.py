@@ -13,6 +13,8 @@ from stablehlo_passes.ir.ordering import early_users
 
 @dataclass(frozen=True)
 class Epilogue:
+    """The ops after a batch norm that its call takes in."""
+
     activation: Activation = Activation.NONE
     relu: Op | None = None
     residual: Value | None = None
