@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from stablehlo_passes.cli import reference
+from stablehlo_passes.pipelines import PASSES
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -25,9 +27,26 @@ def pages_with(language):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+@pytest.fixture
+def forgetting_plugins():
+    with mock.patch.dict(PASSES):
+        yield
+
+
+def test_the_readme_s_example_prints_its_report(tmp_path):
+    [program], [report] = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
+    (tmp_path / "example.py").write_text(program)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "example.py"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert doctest.OutputChecker().check_output(report, printed, FLAGS), printed
+
+
 @pages_with("pycon")
+@pytest.mark.usefixtures("forgetting_plugins")
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(DOCS / "examples")
+    monkeypatch.syspath_prepend(DOCS / "examples")
     text = "\n".join(blocks(page, "pycon"))
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, None, 0)
     failed, attempted = doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(examples)
@@ -59,7 +78,7 @@ def test_the_pass_reference_is_current():
 
 
 def test_links_lead_to_files():
-    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *DOCS.glob("*.md")]:
         prose = re.sub(r"```.*?```|`[^`\n]*`|\n    [^\n]*", "", page.read_text(), flags=re.DOTALL)
         for link in re.findall(r"\]\((?!\w+:)([^)#\s]+)[)#]", prose):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
