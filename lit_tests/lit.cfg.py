@@ -22,3 +22,6 @@ config.environment = {
     "JAX_PLATFORMS": "cpu",
 }
 config.substitutions.append((r"\bFileCheck\b", lit_config.params.get("filecheck", "filecheck")))
+# tests/test_lit.py gives a stand-in that starts faster.
+if command := lit_config.params.get("command"):
+    config.substitutions.append((r"(?<!\S)stablehlo-passes(?=\s)", command))
