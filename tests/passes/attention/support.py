@@ -1,7 +1,10 @@
 """What the attention tests share. On a GPU they run cuDNN, and elsewhere the expansion."""
 
+import contextlib
+import dataclasses
 import json
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +13,10 @@ import pytest
 
 import stablehlo_passes as shp
 from stablehlo_passes.backends.cudnn import versions
-from stablehlo_passes.io import reading
+from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.pipelines import run_on_a_copy
+from stablehlo_passes.runtime import policy
 from tests.support import lowered_for_cuda, normal, relative_error
 
 PIPELINE = "raise-attention,cudnn-attention"
@@ -60,9 +65,26 @@ def padding(lengths, size=LENGTH):
     return (real[:, :, None] & real[:, None, :])[:, None]
 
 
+@contextlib.contextmanager
+def rewriting_each_module_once():
+    """A function is lowered to be shown, to be run and for CUDA, mostly to the same module."""
+    results = {}
+
+    def run(copy_module, pipeline, target):
+        key = writing.to_text(copy_module()), pipeline, target
+        if key not in results:
+            results[key] = run_on_a_copy(copy_module, pipeline, target)
+        module, report = results[key]
+        return reading.read(module), dataclasses.replace(report, entries=[*report.entries])
+
+    with mock.patch.object(policy, "run_on_a_copy", run):
+        yield
+
+
 class Fused:
     """Checks that a function's attention is fused, with the results of `jax.jit`."""
 
+    @rewriting_each_module_once()
     def __init__(self, function, *arguments, pipeline=PIPELINE, **options):
         fast = shp.optimize(function, pipeline=pipeline, target="cuda", fallback=False, **options)
         self.report = fast.report(*arguments)
