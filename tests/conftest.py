@@ -1,7 +1,15 @@
+import gc
 import os
+
+from tests import quick_compiles
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers fill the cores already, and OpenBLAS's idle threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    for name, value in quick_compiles.variables().items():
+        os.environ.setdefault(name, value)
 
 import jax
 import pytest
@@ -9,9 +17,19 @@ import pytest
 from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
 
 jax.config.update("jax_num_cpu_devices", 8)
-if jax.config.jax_platforms == "cpu":
-    # The tests' programs are small, so LLVM would take longer to optimize them than they run.
-    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_configure(config):
+    """Keeps compiled programs in pytest's cache, which `--cache-clear` empties."""
+    if jax.config.jax_platforms == "cpu" and hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from going through all that is imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
