@@ -114,6 +114,7 @@ def test_a_call_with_the_wrong_buffers_gets_no_plan():
     assert b"expected x: 4x8xf32, scale: 8xf32" in plan.error
 
 
+@pytest.mark.xla_gpu
 def test_the_enumerators_are_those_of_the_header():
     spec = find_spec("nvidia")
     folders = spec.submodule_search_locations if spec else []

@@ -82,10 +82,13 @@ def rewriting_each_module_once():
 
 
 class Fused:
-    """Checks that a function's attention is fused, with the results of `jax.jit`."""
+    """Checks that a function's attention is fused, with the results of `jax.jit`.
+
+    Only comparing those compiles anything, so `compare=False` suits a test that needs no numbers.
+    """
 
     @rewriting_each_module_once()
-    def __init__(self, function, *arguments, pipeline=PIPELINE, **options):
+    def __init__(self, function, *arguments, pipeline=PIPELINE, compare=True, **options):
         fast = shp.optimize(function, pipeline=pipeline, target="cuda", fallback=False, **options)
         self.report = fast.report(*arguments)
         assert self.report.rewrites("cudnn-attention"), self.report
@@ -102,7 +105,8 @@ class Fused:
         self.description = self.report.rewrites("raise-attention")[0].message
         if not self.replays and not re.search("dropout|sink", self.description):
             assert not left
-        fast.check(*arguments)
+        if compare:
+            fast.check(*arguments)
         self.fast = fast
         self.calls = [line for line in self.text.splitlines() if "@__cudnn$fmha" in line]
         self.targets = re.findall(TARGET, self.text)

@@ -9,7 +9,6 @@ from jax.sharding import PartitionSpec as P
 
 import stablehlo_passes as shp
 from benchmarks import offline_gpu
-from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
 from tests.passes.attention.support import (
     LOWEST,
     PIPELINE,
@@ -51,16 +50,29 @@ def collectives(jitted, arguments):
     return offline_gpu.count_collectives(jitted.lower(*arguments).compile().as_text())
 
 
-def fused_locally(function, *arguments):
+def run_without_new_collectives(function, *arguments):
     expanded = shp.optimize(function, pipeline=f"{PIPELINE},expand-cudnn-calls")
     assert collectives(expanded, arguments) <= collectives(jax.jit(function), arguments)
-    fused = Fused(function, *arguments)
-    if has_cuda_plugin():
-        texts = (jax.jit(function).lower(*arguments).as_text(), fused.text)
-        before, after = map(offline_gpu.compile_for_h100, texts)
-        assert after.collectives <= before.collectives
-        assert after.calls[f"__cudnn$fmha{fused.targets[0]}"]
+    return Fused(function, *arguments)
+
+
+def compile_without_new_collectives(function, *arguments):
+    fused = Fused(function, *arguments, compare=False)
+    texts = (jax.jit(function).lower(*arguments).as_text(), fused.text)
+    before, after = map(offline_gpu.compile_for_h100, texts)
+    assert after.collectives <= before.collectives
+    assert after.calls[f"__cudnn$fmha{fused.targets[0]}"]
     return fused
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(run_without_new_collectives, id="here"),
+        pytest.param(compile_without_new_collectives, id="H100", marks=pytest.mark.xla_gpu),
+    ]
+)
+def fused_locally(request):
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -74,12 +86,12 @@ def fused_locally(function, *arguments):
     ],
 )
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_batch_and_heads(spec, local, kind):
+def test_batch_and_heads(fused_locally, spec, local, kind):
     with jax.set_mesh(mesh(kind)):
         assert fused_locally(training(attend), *inputs(spec, kind)).operand_shapes[0] == local
 
 
-def test_a_padded_batch():
+def test_a_padded_batch(fused_locally):
     def model(q, k, v, mask):
         return attend(q, k, v, lambda s: jnp.where(mask, s, LOWEST))
 
@@ -90,7 +102,7 @@ def test_a_padded_batch():
 
 @pytest.mark.parametrize("shape", [(24, 24), (8, 4, 24, 24)], ids=["shared", "full"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_f32_with_dropout_and_left_padding(shape, kind):
+def test_f32_with_dropout_and_left_padding(fused_locally, shape, kind):
     def model(q, k, v, real):
         keep = jax.random.bernoulli(jax.random.key(3), 0.8, shape)
         bias = jnp.where(jnp.tri(24, dtype=bool) & real[:, None, None], 0, LOWEST)
@@ -105,7 +117,7 @@ def test_f32_with_dropout_and_left_padding(shape, kind):
     assert all("CAUSAL" in call for call in fused.calls)
 
 
-def test_a_bias_that_the_shards_share_gets_the_sum_of_their_gradients():
+def test_a_bias_that_the_shards_share_gets_the_sum_of_their_gradients(fused_locally):
     def model(q, k, v, bias):
         return attend(q, k, v, lambda s: s + bias)
 
@@ -115,7 +127,7 @@ def test_a_bias_that_the_shards_share_gets_the_sum_of_their_gradients():
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])
-def test_repeated_key_heads(key_heads):
+def test_repeated_key_heads(fused_locally, key_heads):
     def model(q, k, v):
         return attend(q, *(jnp.repeat(x, 4 // key_heads, axis=2) for x in (k, v)))
 
@@ -125,7 +137,7 @@ def test_repeated_key_heads(key_heads):
     assert fused.operand_shapes[:2] == [(2, 24, 2, 16), (2, 24, 1, 16)]
 
 
-def test_in_a_loop():
+def test_in_a_loop(fused_locally):
     def model(q, k, v):
         return jax.lax.scan(jax.checkpoint(lambda q, _: (attend(q, k, v), None)), q, length=2)[0]
 
@@ -135,7 +147,7 @@ def test_in_a_loop():
 @pytest.mark.parametrize(
     ("manual", "spec"), [({"data", "model"}, BY_BATCH_AND_HEAD), ({"data"}, P("data"))]
 )
-def test_shard_map(manual, spec):
+def test_shard_map(fused_locally, manual, spec):
     step = jax.shard_map(
         training(attend), mesh=mesh(), in_specs=spec, out_specs=spec, axis_names=manual
     )
