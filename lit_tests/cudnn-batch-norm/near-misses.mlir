@@ -52,3 +52,62 @@ func.func @main(%x: tensor<?x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> (t
       : (tensor<?x8xf32>, tensor<8xf32>, tensor<8xf32>) -> (tensor<?x8xf32>, tensor<8xf32>, tensor<8xf32>)
   return %y#0 : tensor<?x8xf32>
 }
+
+// -----
+
+// The data is f32, and the statistics are f64.
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.composite
+!data = tensor<6x8xf32>
+!vector = tensor<8xf64>
+func.func @main(%x: !data, %g: !vector, %b: !vector) -> !data {
+  // expected-remark @below {{its statistics are in f64}}
+  %y:3 = stablehlo.composite "stablehlo_passes.batch_norm_training" %x, %g, %b {
+    composite_attributes = {epsilon = 1.0e-5, feature_index = 1}, decomposition = @unused, version = 1 : i32
+  } : (!data, !vector, !vector) -> (!data, !vector, !vector)
+  return %y#0 : !data
+}
+func.func private @unused(!data, !vector, !vector) -> (!data, !vector, !vector)
+
+// -----
+
+// Each device has half of the batch.
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.batch_norm_training
+#by_batch = #sdy.sharding<@mesh, [{"data"}, {}]>
+module attributes {mhlo.num_partitions = 2 : i32} {
+  sdy.mesh @mesh = <["data"=2]>
+  func.func @main(%x: tensor<6x8xf32> {sdy.sharding = #by_batch}, %g: tensor<8xf32>, %b: tensor<8xf32>) -> tensor<6x8xf32> {
+    // expected-remark @below {{its batch may span devices}}
+    %y:3 = "stablehlo.batch_norm_training"(%x, %g, %b) <{epsilon = 1.0e-5 : f32, feature_index = 1 : i64}>
+        : (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>) -> (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>)
+    return %y#0 : tensor<6x8xf32>
+  }
+}
+
+// -----
+
+// The call would lose an annotation.
+// CHECK-LABEL: func.func @main
+// CHECK: stablehlo.batch_norm_training
+func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> tensor<6x8xf32> {
+  // expected-remark @below {{batch_norm_training carries my.mark}}
+  %y:3 = "stablehlo.batch_norm_training"(%x, %g, %b) <{epsilon = 1.0e-5 : f32, feature_index = 1 : i64}> {my.mark}
+      : (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>) -> (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>)
+  return %y#0 : tensor<6x8xf32>
+}
+
+// -----
+
+// Only the ReLU has one, so the batch norm is lowered without it.
+// CHECK-LABEL: func.func @main
+// CHECK: cudnn_batch_norm_training{{.*}}activation = "none"
+// CHECK: stablehlo.maximum
+func.func @main(%x: tensor<6x8xf32>, %g: tensor<8xf32>, %b: tensor<8xf32>) -> tensor<6x8xf32> {
+  // expected-remark @below {{its ReLU is not fused: maximum carries my.mark}}
+  %y:3 = "stablehlo.batch_norm_training"(%x, %g, %b) <{epsilon = 1.0e-5 : f32, feature_index = 1 : i64}>
+      : (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>) -> (tensor<6x8xf32>, tensor<8xf32>, tensor<8xf32>)
+  %zero = stablehlo.constant dense<0.0> : tensor<6x8xf32>
+  %relu = stablehlo.maximum %y#0, %zero {my.mark} : tensor<6x8xf32>
+  return %relu : tensor<6x8xf32>
+}

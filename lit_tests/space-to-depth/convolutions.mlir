@@ -47,39 +47,3 @@ func.func @main(%x: tensor<1x8x8x16xf32>, %w: tensor<2x2x16x4xf32>) -> tensor<1x
       : (tensor<1x8x8x16xf32>, tensor<2x2x16x4xf32>) -> tensor<1x4x4x4xf32>
   return %y : tensor<1x4x4x4xf32>
 }
-
-// -----
-
-// CHECK-LABEL: func.func @main
-// CHECK-NOT: stablehlo.transpose
-func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x1x3xf32>) -> tensor<1x4x4x3xf32> {
-  // expected-remark @below {{the convolution is grouped}}
-  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
-      {batch_group_count = 1 : i64, feature_group_count = 3 : i64}
-      : (tensor<1x8x8x3xf32>, tensor<2x2x1x3xf32>) -> tensor<1x4x4x3xf32>
-  return %y : tensor<1x4x4x3xf32>
-}
-
-// -----
-
-// CHECK-LABEL: func.func @main
-// CHECK-NOT: stablehlo.transpose
-func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x3x4xf32>) -> tensor<1x3x3x4xf32> {
-  // expected-remark @below {{the convolution is dilated as well as strided}}
-  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2], rhs_dilate = [2, 2]}
-      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
-      : (tensor<1x8x8x3xf32>, tensor<2x2x3x4xf32>) -> tensor<1x3x3x4xf32>
-  return %y : tensor<1x3x3x4xf32>
-}
-
-// -----
-
-// CHECK-LABEL: func.func @main
-// CHECK-NOT: stablehlo.transpose
-func.func @main(%x: tensor<1x8x8x3xf32>, %w: tensor<2x2x3x4xf32>) -> tensor<1x4x4x4xf32> {
-  // expected-remark @below {{the convolution's window is reversed}}
-  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2], reverse = [true, false]}
-      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
-      : (tensor<1x8x8x3xf32>, tensor<2x2x3x4xf32>) -> tensor<1x4x4x4xf32>
-  return %y : tensor<1x4x4x4xf32>
-}

@@ -1,0 +1,46 @@
+// RUN: stablehlo-passes opt %s -p 'space-to-depth{only-profitable=true}' --split-input-file --verify-diagnostics | FileCheck %s
+
+// ResNet's stem, on a batch of 32.
+// CHECK-LABEL: func.func @stem
+// CHECK: stablehlo.convolution{{.*}}stride = [1, 1]
+func.func @stem(%x: tensor<32x230x230x3xbf16>, %w: tensor<7x7x3x64xbf16>) -> tensor<32x112x112x64xbf16> {
+  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
+      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+      : (tensor<32x230x230x3xbf16>, tensor<7x7x3x64xbf16>) -> tensor<32x112x112x64xbf16>
+  return %y : tensor<32x112x112x64xbf16>
+}
+
+// -----
+
+// The same in f32. From here on, nothing is rearranged.
+// CHECK-LABEL: func.func @f32
+// CHECK-NOT: stablehlo.transpose
+func.func @f32(%x: tensor<32x230x230x3xf32>, %w: tensor<7x7x3x64xf32>) -> tensor<32x112x112x64xf32> {
+  // expected-remark @below {{not known to pay in f32}}
+  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
+      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+      : (tensor<32x230x230x3xf32>, tensor<7x7x3x64xf32>) -> tensor<32x112x112x64xf32>
+  return %y : tensor<32x112x112x64xf32>
+}
+
+// -----
+
+// The same on one image.
+func.func @one_image(%x: tensor<1x230x230x3xbf16>, %w: tensor<7x7x3x64xbf16>) -> tensor<1x112x112x64xbf16> {
+  // expected-remark @below {{too small for the rearranged copy to pay}}
+  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
+      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+      : (tensor<1x230x230x3xbf16>, tensor<7x7x3x64xbf16>) -> tensor<1x112x112x64xbf16>
+  return %y : tensor<1x112x112x64xbf16>
+}
+
+// -----
+
+// Over one channel, a 3x3 filter's 9 terms would become 32.
+func.func @grey(%x: tensor<128x225x225x1xbf16>, %w: tensor<3x3x1x64xbf16>) -> tensor<128x112x112x64xbf16> {
+  // expected-remark @below {{would do 3.6 times the work}}
+  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 2]}
+      {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+      : (tensor<128x225x225x1xbf16>, tensor<3x3x1x64xbf16>) -> tensor<128x112x112x64xbf16>
+  return %y : tensor<128x112x112x64xbf16>
+}
