@@ -114,3 +114,73 @@ func.func @two_head_sizes(%q: !tokens, %k: !tokens, %v: !tokens, %d_out: !wide) 
   %d_v = stablehlo.dot_general %p, %d_out, contracting_dims = [0] x [0] : (!scores, !wide) -> !wide
   return %out, %d_v : !tokens, !wide
 }
+
+// -----
+
+// The gradient of a factor on the probabilities is summed over the batch alone.
+!tokens = tensor<2x8x16xf32>
+!scores = tensor<2x8x8xf32>
+func.func @unsummed_gate(%q: !tokens, %k: !tokens, %v: !tokens, %gate: tensor<f32>, %d_out: !tokens) -> (!tokens, tensor<8x8xf32>) {
+  // expected-remark @below {{the gradient of a factor on the probabilities is needed for each query and key}}
+  %scores = stablehlo.dot_general %q, %k, batching_dims = [0] x [0], contracting_dims = [2] x [2] : (!tokens, !tokens) -> !scores
+  %e = stablehlo.exponential %scores : !scores
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [2] : (!scores, tensor<f32>) -> tensor<2x8xf32>
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0, 1] : (tensor<2x8xf32>) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %gates = stablehlo.broadcast_in_dim %gate, dims = [] : (tensor<f32>) -> !scores
+  %gated = stablehlo.multiply %p, %gates : !scores
+  %out = stablehlo.dot_general %gated, %v, batching_dims = [0] x [0], contracting_dims = [2] x [1] : (!scores, !tokens) -> !tokens
+  %d_gated = stablehlo.dot_general %d_out, %v, batching_dims = [0] x [0], contracting_dims = [2] x [2] : (!tokens, !tokens) -> !scores
+  %d_gates = stablehlo.multiply %p, %d_gated : !scores
+  %d_gate = stablehlo.reduce(%d_gates init: %zero) applies stablehlo.add across dimensions = [0] : (!scores, tensor<f32>) -> tensor<8x8xf32>
+  return %out, %d_gate : !tokens, tensor<8x8xf32>
+}
+
+// -----
+
+// The gradient of the scores is returned, and there is no bias whose gradient it could be.
+!tokens = tensor<8x16xf32>
+!scores = tensor<8x8xf32>
+func.func @gradient_of_scores(%q: !tokens, %k: !tokens, %v: !tokens, %d_out: !tokens) -> (!tokens, !scores) {
+  // expected-remark @below {{the backward pass is not one that the kernel computes}}
+  %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %e = stablehlo.exponential %scores : !scores
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0] : (tensor<8xf32>) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %out = stablehlo.dot_general %p, %v, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  %d_p = stablehlo.dot_general %d_out, %v, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %weighted = stablehlo.multiply %p, %d_p : !scores
+  %mean = stablehlo.reduce(%weighted init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %means = stablehlo.broadcast_in_dim %mean, dims = [0] : (tensor<8xf32>) -> !scores
+  %centred = stablehlo.subtract %d_p, %means : !scores
+  %d_logits = stablehlo.multiply %p, %centred : !scores
+  return %out, %d_logits : !tokens, !scores
+}
+
+// -----
+
+// The gradient of q goes straight through the soft cap, without the slope of its tanh.
+!tokens = tensor<8x16xf32>
+!scores = tensor<8x8xf32>
+func.func @straight_through(%q: !tokens, %k: !tokens, %v: !tokens, %d_out: !tokens) -> (!tokens, !tokens) {
+  // expected-remark @below {{the backward pass is not one that the kernel computes}}
+  %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %logits = stablehlo.tanh %scores : !scores
+  %e = stablehlo.exponential %logits : !scores
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0] : (tensor<8xf32>) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %out = stablehlo.dot_general %p, %v, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  %d_p = stablehlo.dot_general %d_out, %v, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %weighted = stablehlo.multiply %p, %d_p : !scores
+  %mean = stablehlo.reduce(%weighted init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %means = stablehlo.broadcast_in_dim %mean, dims = [0] : (tensor<8xf32>) -> !scores
+  %centred = stablehlo.subtract %d_p, %means : !scores
+  %d_logits = stablehlo.multiply %p, %centred : !scores
+  %d_q = stablehlo.dot_general %d_logits, %k, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  return %out, %d_q : !tokens, !tokens
+}

@@ -174,3 +174,42 @@ func.func @softmax_in_a_branch(%q: !tokens, %k: !tokens, %v: !tokens, %attends: 
   }) : (tensor<i1>) -> !tokens
   return %result : !tokens
 }
+
+// -----
+
+// The scores also weigh the values directly, before any softmax.
+!tokens = tensor<8x16xf32>
+!scores = tensor<8x8xf32>
+func.func @linear_too(%q: !tokens, %k: !tokens, %v: !tokens) -> (!tokens, !tokens) {
+  // expected-remark @below {{the scores are used by}}
+  %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %linear = stablehlo.dot_general %scores, %v, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  %e = stablehlo.exponential %scores : !scores
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0] : (tensor<8xf32>) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %out = stablehlo.dot_general %p, %v, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  return %out, %linear : !tokens, !tokens
+}
+
+// -----
+
+// What is subtracted from the scores differs from key to key.
+!tokens = tensor<8x16xf32>
+!scores = tensor<8x8xf32>
+func.func @column_maximum(%q: !tokens, %k: !tokens, %v: !tokens) -> !tokens {
+  // expected-remark @below {{not divided by exactly their own sum}}
+  %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
+  %lowest = stablehlo.constant dense<0xFF800000> : tensor<f32>
+  %max = stablehlo.reduce(%scores init: %lowest) applies stablehlo.maximum across dimensions = [0] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %maxes = stablehlo.broadcast_in_dim %max, dims = [1] : (tensor<8xf32>) -> !scores
+  %shifted = stablehlo.subtract %scores, %maxes : !scores
+  %e = stablehlo.exponential %shifted : !scores
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [1] : (!scores, tensor<f32>) -> tensor<8xf32>
+  %sums = stablehlo.broadcast_in_dim %sum, dims = [0] : (tensor<8xf32>) -> !scores
+  %p = stablehlo.divide %e, %sums : !scores
+  %out = stablehlo.dot_general %p, %v, contracting_dims = [1] x [0] : (!scores, !tokens) -> !tokens
+  return %out : !tokens
+}
