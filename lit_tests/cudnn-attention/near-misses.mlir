@@ -170,3 +170,16 @@ module attributes {mhlo.num_partitions = 2 : i32} {
     return %q : !q
   }
 }
+
+// -----
+
+// The batch size is symbolic.
+!q = tensor<?x8x2x16xbf16>
+func.func @symbolic(%q: !q, %k: !q, %v: !q) -> !q {
+  // expected-remark @below {{is not a plain tensor of a static shape}}
+  %out = stablehlo.composite "stablehlo_passes.attention" %q, %k, %v {
+    composite_attributes = {scale = 0.25}, decomposition = @unused, version = 2 : i32
+  } : (!q, !q, !q) -> !q
+  return %out : !q
+}
+func.func private @unused(!q, !q, !q) -> !q

@@ -136,3 +136,30 @@ func.func @annotated(%q: !tokens, %k: !tokens, %v: !tokens) -> !out {
   } : (!tokens, !tokens, !tokens) -> (!out, tensor<0xui8>)
   return %out : !out
 }
+
+// -----
+
+// There are more values than keys.
+!tokens = tensor<1x8x2x16xbf16>
+!longer = tensor<1x12x2x16xbf16>
+!out = tensor<1x2x8x16xbf16>
+func.func @more_values(%q: !tokens, %k: !tokens, %v: !longer) -> !out {
+  // expected-remark @below {{the call's operands are not those of cuDNN attention}}
+  %out, %workspace = stablehlo.custom_call @__cudnn$fmhaSoftmax(%q, %k, %v) {
+    backend_config = "{\"cudnn_fmha_backend_config\": {\"fmha_scale\": 0.5, \"bmm1_dot_dimension_numbers\": {\"rhs_batch_dimensions\": [0, 2]}}}"
+  } : (!tokens, !tokens, !longer) -> (!out, tensor<0xui8>)
+  return %out : !out
+}
+
+// -----
+
+// The batch size is symbolic.
+!tokens = tensor<?x8x2x16xbf16>
+!out = tensor<?x2x8x16xbf16>
+func.func @symbolic(%q: !tokens, %k: !tokens, %v: !tokens) -> !out {
+  // expected-remark @below {{is not a plain tensor of a static shape}}
+  %out, %workspace = stablehlo.custom_call @__cudnn$fmhaSoftmax(%q, %k, %v) {
+    backend_config = "{\"cudnn_fmha_backend_config\": {\"fmha_scale\": 0.5, \"bmm1_dot_dimension_numbers\": {\"rhs_batch_dimensions\": [0, 2]}}}"
+  } : (!tokens, !tokens, !tokens) -> (!out, tensor<0xui8>)
+  return %out : !out
+}

@@ -84,3 +84,29 @@ func.func @relu(%x: !data, %scale: !vector, %offset: !vector, %mean: !vector, %i
   } : (!data, !vector, !vector, !vector, !vector) -> !data
   return %y : !data
 }
+
+// -----
+
+// The configuration lacks a setting.
+!data = tensor<6x8xf32>
+!vector = tensor<8xf32>
+func.func @no_activation(%x: !data, %scale: !vector, %offset: !vector, %mean: !vector, %inverse: !vector) -> !data {
+  // expected-error @unknown {{it has no 'activation'}}
+  %y = stablehlo.custom_call @stablehlo_passes.cudnn_batch_norm_inference(%x, %scale, %offset, %mean, %inverse) {
+    api_version = 4 : i32, backend_config = {version = 1}
+  } : (!data, !vector, !vector, !vector, !vector) -> !data
+  return %y : !data
+}
+
+// -----
+
+// The statistics are missing.
+!data = tensor<6x8xf32>
+!vector = tensor<8xf32>
+func.func @too_few_operands(%x: !data, %scale: !vector, %offset: !vector) -> !data {
+  // expected-error @unknown {{expected x:}}
+  %y = stablehlo.custom_call @stablehlo_passes.cudnn_batch_norm_inference(%x, %scale, %offset) {
+    api_version = 4 : i32, backend_config = {activation = "none", version = 1}
+  } : (!data, !vector, !vector) -> !data
+  return %y : !data
+}
