@@ -47,13 +47,26 @@ def by_division(x, scale, offset):
     return (scale * (wide / root)).astype(x.dtype)
 
 
+def ending_in_a_division(x, scale, offset):
+    """From jax 0.12, its gradient reads its output."""
+    wide = x.astype(jnp.float32)
+    return (scale * wide / jnp.sqrt((wide**2).mean(-1, keepdims=True) + EPSILON)).astype(x.dtype)
+
+
 def by_power(x, scale, offset):
     wide = x.astype(jnp.float32)
     inverse = (jnp.sum(wide * wide, -1) * (1 / x.shape[-1]) + EPSILON) ** -0.5
     return (wide * inverse[..., None] * (1 + (scale - 1)) + offset).astype(x.dtype)
 
 
-HAS_OFFSET = {linen: False, nnx: False, equinox: True, by_division: False, by_power: True}
+HAS_OFFSET = {
+    linen: False,
+    nnx: False,
+    equinox: True,
+    by_division: False,
+    ending_in_a_division: False,
+    by_power: True,
+}
 
 
 def training(layer):

@@ -172,10 +172,16 @@ class Matcher(Generic[GuessT]):
                 return None
             return self._addends(terms[value] - dx, dy)
 
+        def is_part_of_gradient(value: Value) -> bool:
+            if value not in terms or not self.guess.dy.symbols <= terms[value].symbols:
+                return False
+            return self.formula.has_function_in(terms[value]) and beside_dx(value) is None
+
         def follows(op: Op) -> bool:
             """The trace ends at y, and at dx once that is complete and rounded."""
             if found.y in (operands := op.operands):
-                return False
+                # From jax 0.12, the gradient of `y = a / b` for b is `y * (-dy / b)`.
+                return _is_product(op) and any(map(is_part_of_gradient, operands))
             if all(beside_dx(operand) is None for operand in operands):
                 return True
             is_own_sum = op.short_name == "add" and all(x in terms for x in operands)
