@@ -19,6 +19,19 @@ from stablehlo_passes.backends.cudnn.handler.registration import has_cuda_plugin
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    chooses = config.args_source == config.ArgsSource.ARGS or any(
+        map(config.getoption, ("all", "keyword", "markexpr"))
+    )
+    if not chooses:
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+
+
 def pytest_configure(config):
     """Keeps compiled programs in pytest's cache, which `--cache-clear` empties."""
     if jax.config.jax_platforms == "cpu" and hasattr(config, "cache"):

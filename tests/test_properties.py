@@ -16,6 +16,8 @@ from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from tests.random_programs import MESHES, random_module
 
+pytestmark = pytest.mark.slow
+
 H100 = Target("cuda", 90)
 SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", 12)))
 

@@ -17,6 +17,8 @@ from tests.batch_norm.checking import (
 )
 from tests.support import lower, normal, relative_error, run
 
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
+
 SHAPE = 4, 3, 5, 8
 NAMES = {"bfloat16": "bf16", "float16": "f16"}
 

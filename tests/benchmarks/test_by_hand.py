@@ -4,6 +4,8 @@ import pytest
 from benchmarks.workloads import WORKLOADS
 from tests.support import relative_error
 
+pytestmark = pytest.mark.slow
+
 # Only the forward pass is compared, at a tiny size, and there these rows repeat another.
 REPEATS = ("gpt2-train", "bert-padded-train")
 ROWS = [name for name in WORKLOADS if not name.startswith(REPEATS)]

@@ -14,6 +14,8 @@ from benchmarks import demo, results, results_file, rows, run
 from benchmarks.workloads import Workload
 from tests.benchmarks import documents
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def file(tmp_path):

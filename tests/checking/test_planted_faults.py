@@ -8,6 +8,8 @@ from stablehlo_passes.pipelines import PASSES
 from tests.checking import steps
 from tests.checking.faults import BACKWARD_FAULTS, FAULTS, FORWARD_FAULTS, PlantFaults
 
+pytestmark = pytest.mark.slow
+
 CORRECT_SEEDS, FAULTY_SEEDS = 20, 2
 
 

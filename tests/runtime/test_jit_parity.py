@@ -27,7 +27,7 @@ import stablehlo_passes as shp
 X = np.linspace(0.1, 2, 8, dtype=np.float32)
 optimize = functools.partial(shp.optimize, fallback=False)
 swapping = functools.partial(optimize, pipeline="sine-to-cosine")
-pytestmark = pytest.mark.usefixtures("fake_passes")
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax, pytest.mark.usefixtures("fake_passes")]
 
 
 def assert_close(actual, expected):

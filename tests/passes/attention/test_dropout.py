@@ -18,6 +18,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import normal
 
+pytestmark = pytest.mark.slow
+
 SHARED, FULL = (1, 1, LENGTH, LENGTH), (BATCH, HEADS, LENGTH, LENGTH)
 SEED = np.uint32(7)
 SPELLINGS = {

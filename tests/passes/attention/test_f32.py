@@ -21,6 +21,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import lower, normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 REAL = np.arange(LENGTH) < np.array([LENGTH, 15])[:, None]
 
 

@@ -24,6 +24,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import lower, normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 ALL = (0, 1, 2, 3)
 PADDED = padding([LENGTH, 9])
 PER_HEAD, PER_KEY = (HEADS, 1, 1), (BATCH, HEADS, 1, LENGTH)

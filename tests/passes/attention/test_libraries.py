@@ -20,6 +20,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import normal, random_variables
 
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
+
 WIDTH = 48
 TRAINING = ["Softmax", "SoftmaxBackward"]
 TRAINING_WITH_BIAS = ["ScaleBiasSoftmax", "ScaleBiasSoftmaxBackward"]

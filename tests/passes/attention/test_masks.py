@@ -20,6 +20,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 SQUARE = (LENGTH, LENGTH)
 ASSUMING = "raise-attention{assume-visible-key},cudnn-attention"
 PADDED = padding([LENGTH, 9])

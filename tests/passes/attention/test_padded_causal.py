@@ -20,6 +20,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import normal
 
+pytestmark = pytest.mark.slow
+
 LEFT_PADDED = (np.arange(LENGTH) >= np.array([0, 9])[:, None]).astype(np.int32)
 KEY_BIAS = (BATCH, 1, 1, LENGTH)
 

@@ -14,6 +14,8 @@ from tests.passes.attention.test_dropout import SPELLINGS
 from tests.passes.attention.test_forms import GUARDS, SINKS
 from tests.support import normal
 
+pytestmark = pytest.mark.slow
+
 SEEDS = int(os.environ.get("PROPERTY_SEEDS", 30))
 
 

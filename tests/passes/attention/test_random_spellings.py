@@ -10,6 +10,8 @@ import stablehlo_passes as shp
 from tests.passes.attention.support import PIPELINE, Fused, with_gradients
 from tests.support import normal
 
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
+
 FAULTS = [
     "maximum over another axis",
     "sum over another axis",

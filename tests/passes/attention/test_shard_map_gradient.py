@@ -20,7 +20,6 @@ from stablehlo_passes.pipelines import PASSES
 from tests.passes.attention.support import LOWEST, attend, reason_declined
 from tests.passes.attention.test_sharding import (
     BY_BATCH_AND_HEAD,
-    fused_locally,
     inputs,
     mesh,
     placed,
@@ -28,7 +27,11 @@ from tests.passes.attention.test_sharding import (
 )
 from tests.support import lower, lowered_for_cuda
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.each_jax,
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+]
 
 
 def mapped(model, *more_specs, spec=BY_BATCH_AND_HEAD, kind=AxisType.Auto, **options):
@@ -53,7 +56,7 @@ def square_residuals(module):
 @pytest.mark.parametrize(
     ("manual", "spec"), [({"data", "model"}, BY_BATCH_AND_HEAD), ({"data"}, P("data"))]
 )
-def test_meshes(manual, spec, kind, check_vma):
+def test_meshes(fused_locally, manual, spec, kind, check_vma):
     with jax.set_mesh(mesh(kind)):
         model = mapped(attend, spec=spec, kind=kind, axis_names=manual, check_vma=check_vma)
         fused = fused_locally(training(model), *inputs(BY_BATCH_AND_HEAD, kind))
@@ -88,11 +91,11 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models(name):
+def test_models(fused_locally, name):
     fused_locally(training(MODELS[name]), *inputs(BY_BATCH_AND_HEAD))
 
 
-def test_a_causal_mask_is_rebuilt_from_the_padding():
+def test_a_causal_mask_is_rebuilt_from_the_padding(fused_locally):
     def model(q, k, v, real):
         mask = jnp.tri(24, dtype=bool) & real[:, None, None]
         return attend(q, k, v, lambda s: jnp.where(mask, s, LOWEST))
@@ -103,7 +106,7 @@ def test_a_causal_mask_is_rebuilt_from_the_padding():
     assert not square_residuals(reading.read(fused_locally(step, *arguments).text))
 
 
-def test_a_bias_that_the_shards_share():
+def test_a_bias_that_the_shards_share(fused_locally):
     model = mapped(lambda q, k, v, bias: attend(q, k, v, lambda s: s + bias), P("model"))
     fused_locally(training(model), *inputs(BY_BATCH_AND_HEAD), placed(P("model"), (4, 24, 24)))
 
@@ -202,7 +205,7 @@ def with_sink(s, per_head):
     ],
     ids=["dropout by a factor", "dropout by a select", "per-head factor", "scalar", "sink"],
 )
-def test_what_is_passed(softmax, passed, monkeypatch):
+def test_what_is_passed(fused_locally, softmax, passed, monkeypatch):
     def model(q, k, v, per_head):
         return attend(q, k, v, softmax=lambda s: softmax(s, per_head.astype(s.dtype)))
 

@@ -7,19 +7,19 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import stablehlo_passes as shp
-from benchmarks import offline_gpu
 from tests.passes.attention.support import (
     LOWEST,
-    PIPELINE,
-    Fused,
     attend,
     padding,
     reason_declined,
 )
 from tests.support import normal
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.each_jax,
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+]
 
 SHAPE = (8, 24, 4, 16)
 BY_BATCH_AND_HEAD = P("data", None, "model")
@@ -44,35 +44,6 @@ def training(model):
         return out, [g for g in backward(d_out) if g.dtype != jax.dtypes.float0]
 
     return step
-
-
-def collectives(jitted, arguments):
-    return offline_gpu.count_collectives(jitted.lower(*arguments).compile().as_text())
-
-
-def run_without_new_collectives(function, *arguments):
-    expanded = shp.optimize(function, pipeline=f"{PIPELINE},expand-cudnn-calls")
-    assert collectives(expanded, arguments) <= collectives(jax.jit(function), arguments)
-    return Fused(function, *arguments)
-
-
-def compile_without_new_collectives(function, *arguments):
-    fused = Fused(function, *arguments, compare=False)
-    texts = (jax.jit(function).lower(*arguments).as_text(), fused.text)
-    before, after = map(offline_gpu.compile_for_h100, texts)
-    assert after.collectives <= before.collectives
-    assert after.calls[f"__cudnn$fmha{fused.targets[0]}"]
-    return fused
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(run_without_new_collectives, id="here"),
-        pytest.param(compile_without_new_collectives, id="H100", marks=pytest.mark.xla_gpu),
-    ]
-)
-def fused_locally(request):
-    return request.param
 
 
 @pytest.mark.parametrize(
