@@ -20,6 +20,7 @@ from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
 from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
 from stablehlo_passes.passes.fold_constants.pass_ import FoldConstants
 from stablehlo_passes.passes.fold_into_weights.pass_ import FoldIntoWeights
+from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
 from stablehlo_passes.passes.pad_for_tensor_cores.pass_ import PadForTensorCores
 from stablehlo_passes.passes.raise_attention.pass_ import RaiseAttention
 from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
@@ -32,6 +33,7 @@ _BUILT_IN: list[type[Pass]] = [
     Simplify,
     FoldConstants,
     FoldBf16Conversions,
+    MixedPrecision,
     CanonicalizeConvolutions,
     RaiseAttention,
     CudnnAttention,
@@ -77,7 +79,16 @@ def exact(target: Target) -> list[Pass]:
     return [step for step in default(target) if step.exact]
 
 
-PIPELINES: dict[str, Callable[[Target], list[Pass]]] = {"default": default, "exact": exact}
+def mixed(target: Target) -> list[Pass]:
+    """`mixed-precision`, then `default`: an f32 model at the speed and accuracy of bf16."""
+    return [MixedPrecision(), *default(target)]
+
+
+PIPELINES: dict[str, Callable[[Target], list[Pass]]] = {
+    "default": default,
+    "exact": exact,
+    "mixed": mixed,
+}
 
 
 def register(cls: type[Pass]) -> type[Pass]:

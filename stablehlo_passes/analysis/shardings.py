@@ -26,10 +26,16 @@ class Shardings:
 
     def splits(self, value: Value, dims: Iterable[int]) -> bool:
         """Whether one of those dimensions is spread over several devices."""
+        return bool(self.axes(value, dims))
+
+    def axes(self, value: Value, dims: Iterable[int]) -> set[str]:
+        """The names of the mesh axes over which those dimensions are spread."""
         if value.producer is None and isinstance(loop := value.block.owner, While):
             value = loop.results[value.index]
         own = self.of(value)
-        return own is not None and any(axis.size > 1 for dim in dims for axis in own.dims[dim])
+        return (
+            {axis.name for dim in dims for axis in own.dims[dim] if axis.size > 1} if own else set()
+        )
 
     def automatic_axes(self, op: Op) -> tuple[Mesh, tuple[MeshAxis, ...]] | None:
         """The mesh axes over which XLA would partition `op`, or None if there are none."""

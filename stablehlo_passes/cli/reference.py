@@ -41,6 +41,8 @@ def _summary(documented: object) -> str:
 
 
 def _numerics(cls: type[Pass]) -> str:
+    if cls.lowers_precision:
+        return "lowers precision"
     return "exact" if cls.exact else "changes rounding"
 
 

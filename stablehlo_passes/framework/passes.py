@@ -56,8 +56,8 @@ class PassContext:
         """Without `rounding`, the rewrite may round no more coarsely than the ops it replaces."""
         if count:
             self._budget -= 1
-            name, exact = self._pass.name, self._pass.exact
-            entry = Entry(name, "rewritten", message, source, exact, count, rounding)
+            name, exact, lowers = self._pass.name, self._pass.exact, self._pass.lowers_precision
+            entry = Entry(name, "rewritten", message, source, exact, count, rounding, lowers)
             self._report.entries.append(entry)
 
     def declined(self, reason: str, source: Source | None) -> None:
@@ -95,6 +95,8 @@ class Pass(ABC):
     name: ClassVar[str]
     exact: ClassVar[bool]
     """False if the pass changes rounding."""
+    lowers_precision: ClassVar[bool] = False
+    """True if it also makes results less accurate. Such a pass runs only when it is asked for."""
     lowers: ClassVar[str | None] = None
     """The pass that raises what this one lowers. Its near misses count against `require`."""
     tuned_by: ClassVar[Tuning | None] = None

@@ -9,7 +9,8 @@ from stablehlo_passes.errors import InputError
 from stablehlo_passes.ir import Source
 from stablehlo_passes.ir.precision import Rounding
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Adds `lowers_precision` to an entry. A report that has no use for it is written as version 1."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Entry:
     """Above one where a clean-up is reported as a total."""
     rounding: Rounding | None = field(default=None, compare=False, repr=False)
     """What it rounds more coarsely than the original does. For `check`, and not stored."""
+    lowers_precision: bool = False
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Report:
 
     def to_json(self) -> str:
         document = {
-            "version": FORMAT_VERSION,
+            "version": 2 if any(entry.lowers_precision for entry in self.entries) else 1,
             "pipeline": self.pipeline,
             "target": self.target,
             "entries": [_entry_to_json(entry) for entry in self.entries],
@@ -83,10 +85,10 @@ class Report:
     def from_json(text: str) -> "Report":
         try:
             document = json.loads(text)
-            if document["version"] != FORMAT_VERSION:
+            if document["version"] not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
                     f"the report has format version {document['version']}, "
-                    f"and this release reads version {FORMAT_VERSION}"
+                    f"and this release reads up to version {FORMAT_VERSION}"
                 )
             entries = [_entry_from_json(entry) for entry in document["entries"]]
             return Report(document["pipeline"], document["target"], entries, document["seconds"])
@@ -97,6 +99,8 @@ class Report:
 def _outcome(entry: Entry) -> str:
     if entry.outcome == "declined":
         return "declined"
+    if entry.lowers_precision:
+        return "rewritten, lowers precision"
     return "rewritten, exact" if entry.exact else "rewritten, changes rounding"
 
 
@@ -112,11 +116,17 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
         "source": entry.source and entry.source._asdict(),
         "exact": entry.exact,
         "count": entry.count,
-    }
+    } | ({"lowers_precision": True} if entry.lowers_precision else {})
 
 
 def _entry_from_json(entry: dict[str, Any]) -> Entry:
     source = entry["source"] and Source(**entry["source"])
     return Entry(
-        entry["pass"], entry["outcome"], entry["message"], source, entry["exact"], entry["count"]
+        entry["pass"],
+        entry["outcome"],
+        entry["message"],
+        source,
+        entry["exact"],
+        entry["count"],
+        lowers_precision=entry.get("lowers_precision", False),
     )

@@ -82,6 +82,11 @@ class Value:
         return self.type.dtype
 
     @property
+    def element_type(self) -> DType | None:
+        """Unlike `dtype`, this also answers for a symbolic shape."""
+        return self._type.dtype if self._type else types.element_type_of(self.raw.type)
+
+    @property
     def rank(self) -> int:
         return len(self.type.shape)
 
@@ -165,6 +170,9 @@ class Op:
         """The first operand."""
         return self.module.value(self.raw.operands[0])
 
+    def operand_at(self, position: int) -> Value:
+        return self.module.value(self.raw.operands[position])
+
     @property
     def result(self) -> Value:
         """The first result."""
@@ -203,6 +211,11 @@ class Op:
     @property
     def source(self) -> Source | None:
         return locations.user_source(self.raw.location, self.module.name)
+
+    @property
+    def is_from_differentiation(self) -> bool:
+        """Whether its location says that it is in a backward pass. False without debug info."""
+        return locations.is_in_backward_pass(self.raw.location)
 
     @property
     def attribute_names(self) -> list[str]:
@@ -293,6 +306,10 @@ class Block:
     @property
     def ops(self) -> list[Op]:
         return [self.module.op(op) for op in self.raw.operations]
+
+    @property
+    def first_op(self) -> Op:
+        return self.module.op(next(iter(self.raw.operations)))
 
     @property
     def terminator(self) -> Op:

@@ -42,6 +42,11 @@ def innermost_frame(location: Any) -> Source | None:
     return next(iter(_frames(location)), None)
 
 
+def is_in_backward_pass(location: Any) -> bool:
+    """JAX writes the transformations that made an op into the op's name."""
+    return "transpose(jvp(" in str(location)
+
+
 def _frames(location: Any) -> list[Source]:
     # The text is read because the accessors abort the process on a name that is not UTF-8.
     return [

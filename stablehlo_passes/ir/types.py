@@ -117,5 +117,9 @@ def from_mlir(raw: Any) -> TensorType | None:
     return TensorType(tuple(raw.shape), dtype)
 
 
+def element_type_of(raw: Any) -> DType | None:
+    return ELEMENT_TYPES.get(str(raw.element_type)) if isinstance(raw, mlir.ShapedType) else None
+
+
 def to_mlir(tensor: TensorType, context: Any) -> Any:
     return mlir.Type.parse(f"tensor<{tensor}>", context)

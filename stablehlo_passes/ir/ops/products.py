@@ -57,6 +57,10 @@ class Dot(_TwoOperands, names=in_stablehlo("dot_general")):
         )
 
     @property
+    def contracted_dims(self) -> tuple[Dims, Dims]:
+        return self.dims.lhs_contracting, self.dims.rhs_contracting
+
+    @property
     def algorithm_types(self) -> tuple[DType | None, ...]:
         """The types to which an explicit algorithm rounds the operands and the sum, if any."""
         if "algorithm" not in self.raw.attributes:
@@ -120,6 +124,12 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
             raw.output_feature_dimension,
             tuple(raw.output_spatial_dimensions),
         )
+
+    @property
+    def contracted_dims(self) -> tuple[Dims, Dims]:
+        """Those of the input and of the kernel that are summed whole."""
+        dims = self.dims
+        return (dims.input_feature,), (dims.kernel_input, *dims.kernel_spatial)
 
     @property
     def window(self) -> Window:

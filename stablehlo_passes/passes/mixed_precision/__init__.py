@@ -1,0 +1,1 @@
+"""The pass `mixed-precision`. Start reading at `pass_.py`."""

@@ -1,0 +1,202 @@
+"""A module's dataflow as one graph, which runs through loops, branches, shards and calls."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from stablehlo_passes.ir import Block, Module, Op, Value, annotations, traits
+from stablehlo_passes.ir.graph import Use
+from stablehlo_passes.ir.ops import (
+    Convolution,
+    Dot,
+    Function,
+    Product,
+    called_function,
+    combiner_of,
+)
+from stablehlo_passes.ir.precision import has_type
+from stablehlo_passes.ir.sharding import ShardMap
+from stablehlo_passes.ir.types import F32
+
+BOUNDARIES = frozenset({"while", "case", "if", "optimization_barrier", ShardMap.NAME})
+"""They pass values on, and no kernel reaches across them."""
+
+PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
+
+_PICKING = traits.MOVING | {annotations.CONSTRAINT, "abs", "clamp", "maximum", "minimum", "negate"}
+
+
+@dataclass(eq=False)
+class Node:
+    """A value. A loop's result and the block arguments that carry it are one node."""
+
+    values: list[Value]
+    op: Op | None
+    """What makes it, or passes it on. None for the argument of a function or a combiner."""
+    block: Block
+    """Where the op that makes it stands."""
+    operands: list[Use] = field(default_factory=list)
+    """Where it takes each of its inputs."""
+    inputs: list["Node"] = field(default_factory=list)
+    users: list["Node"] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def maker(self) -> Op:
+        assert self.op is not None
+        return self.op
+
+    @property
+    def product(self) -> Product:
+        assert isinstance(self.op, Dot | Convolution)
+        return self.op
+
+    @cached_property
+    def kind(self) -> str:
+        return self.op.short_name if self.op else "argument"
+
+    @cached_property
+    def is_f32(self) -> bool:
+        return has_type(self.values[0], F32)
+
+    @cached_property
+    def size(self) -> int:
+        return self.values[0].type.size if self.values[0].is_static else 0
+
+    @cached_property
+    def combiner(self) -> str | None:
+        """That of a reduction, a pooling or a collective."""
+        return combiner_of(self.op.regions[0]) if self.op and self.op.has_regions else None
+
+    @cached_property
+    def is_copy(self) -> bool:
+        """Whether each element is one of its inputs', but for the sign.
+
+        Rounding the inputs of such an op is the same as rounding its result.
+        """
+        if self.kind in ("reduce", "reduce_window"):
+            return self.combiner in ("maximum", "minimum")
+        return self.kind in _PICKING or self.kind in BOUNDARIES
+
+    @cached_property
+    def may_change_type(self) -> bool:
+        if self.op is None or not self.is_f32 or self.op.wall:
+            return False
+        return all(x.values[0].is_static for x in self.inputs)
+
+    @property
+    def floats(self) -> list["Node"]:
+        """Its inputs in f32, so without indices and conditions."""
+        return [x for x in self.inputs if x.is_f32]
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether it is a broadcast that makes a value larger."""
+        return self.kind == "broadcast_in_dim" and self.size > self.inputs[0].size
+
+    @cached_property
+    def original(self) -> "Node":
+        """The value of which it is another shape."""
+        node = self
+        while node.kind in traits.REORDERING:
+            node = node.inputs[0]
+        return node
+
+
+class Flow:
+    """The graph of these ops, which are in order."""
+
+    def __init__(self, module: Module, ops: Sequence[Op]) -> None:
+        self.nodes: list[Node] = []
+        """In the order of the program."""
+        self.returned: list[Node] = []
+        """What a function returns."""
+        self._nodes: dict[Value, Node] = {}
+        self._functions = {f.symbol: f for f in module.body.ops if isinstance(f, Function)}
+        bodies = [body for function in self._functions.values() for body in function.regions]
+        for body in bodies:
+            for argument in body.arguments:
+                self._add([argument], None, body)
+        for op in ops:
+            self._add_results(op)
+        for op in ops:
+            self._connect(op)
+        self.products = [node for node in self.nodes if node.kind in PRODUCTS]
+
+    def __getitem__(self, value: Value) -> Node:
+        return self._nodes[value]
+
+    def _add(self, values: list[Value], op: Op | None, block: Block) -> None:
+        self.nodes.append(Node(values, op, block))
+        self._nodes.update(dict.fromkeys(values, self.nodes[-1]))
+
+    def _add_results(self, op: Op) -> None:
+        block, arguments = op.block, [region.arguments for region in op.regions]
+        if op.short_name == "while":
+            for values in zip(op.results, *arguments, strict=True):
+                self._add(list(values), op, block)
+            return
+        for result in op.results:
+            self._add([result], op, block)
+        for argument in (x for each in arguments for x in each):
+            self._add([argument], op if op.name == ShardMap.NAME else None, block)
+
+    def _connect(self, op: Op) -> None:
+        uses = _uses(op)
+        for use, operand in zip(uses, op.operands, strict=True):
+            self[operand].uses.append(use)
+        if op.name == "func.return":
+            self.returned += (self[x] for x in op.operands)
+        elif op.short_name == "while":
+            self._pass_on(op, op.results)
+            self._pass_on(op.regions[1].terminator, op.results)
+        elif op.short_name == "optimization_barrier":
+            self._pass_on(op, op.results)
+        elif op.short_name in BOUNDARIES:
+            for region in op.regions:
+                self._pass_on(region.terminator, op.results)
+            if op.name == ShardMap.NAME:
+                self._pass_on(op, op.regions[0].arguments)
+        elif (callee := self._functions.get(called_function(op))) and callee.regions:
+            self._pass_on(op, callee.body.arguments)
+            if all(x in self._nodes for x in callee.body.returned):
+                self._pass_on(callee.body.terminator, op.results)
+        else:
+            for result in op.results:
+                for use, operand in zip(uses, op.operands, strict=True):
+                    self._link(operand, use, result)
+
+    def _pass_on(self, op: Op, values: Sequence[Value]) -> None:
+        for operand, use, value in zip(op.operands, _uses(op), values, strict=True):
+            self._link(operand, use, value)
+
+    def _link(self, operand: Value, use: Use, result: Value) -> None:
+        source, node = self[operand], self[result]
+        node.operands.append(use)
+        node.inputs.append(source)
+        source.users.append(node)
+
+
+def _uses(op: Op) -> list[Use]:
+    return [Use(op, position) for position in range(len(op.operands))]
+
+
+def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The starts, and whatever any number of steps leads to."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        for node in step(pending.pop()):
+            if node not in found:
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def downstream(starts: Iterable[Node], enters: Callable[[Node], bool]) -> set[Node]:
+    return reach(starts, lambda node: filter(enters, node.users))
+
+
+def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """With the nodes at which the search ends."""
+    return reach(starts, lambda node: node.inputs if passes(node) else ())

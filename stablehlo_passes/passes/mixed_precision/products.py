@@ -1,0 +1,98 @@
+"""Which products run in half precision, and why the others stay in f32."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stablehlo_passes.ir import Module
+from stablehlo_passes.ir.ops import Convolution, Dot, Product
+from stablehlo_passes.ir.types import F32, type_name
+from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, downstream
+from stablehlo_passes.passes.mixed_precision.hazards import Hazards
+from stablehlo_passes.passes.mixed_precision.roles import Roles
+
+_LEAST_DEPTH = 8
+"""Tensor cores sum no fewer terms at once."""
+_LEAST_ROWS = 16
+"""With fewer, a product takes as long as reading its other operand does."""
+
+
+def f32_products(flow: Flow) -> list[Node]:
+    """Also those of a symbolic shape, which then get a remark."""
+    return [p for p in flow.products if any(x.values[0].element_type == F32 for x in p.inputs)]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reasons: Sequence[str]
+    """Empty if the product is to run in half precision."""
+    needs_precision: bool = False
+    """Whether it stays in f32 for its accuracy, so that its operands must not be rounded either."""
+
+
+class Judge:
+    def __init__(
+        self, module: Module, flow: Flow, roles: Roles, hazards: Hazards, min_multiplications: int
+    ) -> None:
+        self._roles, self._hazards = roles, hazards
+        self._min_multiplications = min_multiplications
+        arguments = (node for node in flow.nodes if node.kind == "argument")
+        self._converted_in_each_call = downstream(
+            (node for node in arguments if node.values[0] not in module.frozen_arguments),
+            lambda node: node.is_copy and not _is_reread(node),
+        )
+
+    def verdict(self, node: Node) -> Verdict:
+        op = node.op
+        if not isinstance(op, Dot | Convolution):
+            return Verdict(["it is a stablehlo.dot, and only dot_general says how to accumulate"])
+        if not op.is_static:
+            return Verdict(["its shapes are symbolic; export for fixed shapes"])
+        harms = list(self._harms(op, node))
+        return Verdict([*harms, *self._lack_of_gain(op, node)], needs_precision=bool(harms))
+
+    def _harms(self, op: Product, node: Node) -> Iterator[str]:
+        hazards, name = self._hazards, type_name(self._hazards.dtype)
+        if op.wall:
+            yield op.wall
+        if isinstance(op, Dot) and op.algorithm_types:
+            yield "it asks for an algorithm"
+        elif precisions := set(op.attribute("precision_config") or ()) - {"DEFAULT"}:
+            yield f"it asks for the precision {max(precisions).lower()}"
+        if others := {x.dtype for x in (*op.operands, op.result)} - {F32, hazards.dtype}:
+            yield f"it also has {' and '.join(sorted(map(type_name, others)))}"
+        if what := hazards.sensitive.get(node):
+            yield f"it feeds {what}"
+        if not hazards.overflowing.isdisjoint(node.inputs):
+            yield f"an operand may hold a constant that overflows {name}"
+        if not hazards.wide_integers.isdisjoint(node.inputs):
+            yield f"an operand holds integers or positions, which {name} would round"
+        elif isinstance(op, Dot) and self._only_moves_exact_values(node):
+            yield f"it is a one-hot product, and {name} would round the values that it picks"
+        if self._roles.is_in_optimizer(node):
+            yield "it works on updated state alone, as an optimizer does"
+
+    def _only_moves_exact_values(self, node: Node) -> bool:
+        others = [x for x in node.inputs if x not in self._hazards.indicators]
+        return len(others) < 2 and not any(map(self._roles.is_activation, others))
+
+    def _lack_of_gain(self, op: Product, node: Node) -> Iterator[str]:
+        depth = math.prod(op.rhs.shape[dim] for dim in op.contracted_dims[1])
+        if isinstance(op, Dot) and depth < _LEAST_DEPTH:
+            yield "it is an outer product" if depth == 1 else f"it sums only {depth} terms"
+        elif (work := depth * node.size) < self._min_multiplications or not work:
+            yield "it is too small to gain"
+        elif isinstance(op, Dot) and any(
+            x in self._converted_in_each_call and work < _LEAST_ROWS * x.size for x in node.inputs
+        ):
+            yield (
+                "it has so few rows that converting its f32 argument would take longer than it "
+                "does; freeze converts weights once"
+            )
+
+
+def _is_reread(node: Node) -> bool:
+    """Whether each iteration of a loop reads all of it, so that one conversion serves them all."""
+    if node.kind != "while" or node.inputs[1] is not node:
+        return False
+    return all(user.kind != "dynamic_slice" for user in node.users)

@@ -1,0 +1,207 @@
+"""Which values are kept in half precision, once the products are chosen.
+
+Some values are rounded because they go to memory between two kernels. Then the type spreads to the
+ops that only copy them, which rounds nothing more.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from stablehlo_passes.ir import Value, traits
+from stablehlo_passes.ir.graph import Use
+from stablehlo_passes.ir.precision import has_type
+from stablehlo_passes.ir.types import DType
+from stablehlo_passes.passes.mixed_precision.flow import (
+    BOUNDARIES,
+    PRODUCTS,
+    Flow,
+    Node,
+    reach,
+    upstream,
+)
+from stablehlo_passes.passes.mixed_precision.roles import Roles, is_stack, number_in
+
+_SUMMING_COLLECTIVES = ("all_reduce", "reduce_scatter")
+_MOVING_COLLECTIVES = ("all_gather", "all_to_all", "collective_broadcast", "collective_permute")
+
+
+class Stored(Enum):
+    """Why a value is rounded. The values are words for the report."""
+
+    RESULT = "a product's result"
+    BIASED = "a product's result with its bias"
+    RESIDUAL = "the residual stream"
+    SAVED = "an activation that is saved or passed on"
+    COLLECTIVE = "a sum across devices"
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounded: dict[Node, Stored]
+    values: list[Value]
+    """Those of the rounded nodes, and of the copies that take their type."""
+    uses: dict[Use, None]
+    """The operands that take the narrow type, in the order of the program."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    flow: Flow
+    roles: Roles
+    dtype: DType
+    products: Mapping[Node, bool]
+    """Those that get narrow operands, and for each whether the devices add up its results."""
+    unrounded: set[Node]
+    f32_uses: set[Use]
+    """Operands of those products that are rounded later."""
+    f32_residuals: bool
+    narrow_collectives: bool
+
+    def plan(self) -> Plan:
+        rounded = {node: Stored.RESULT for node in self.products if self._rounds_result(node)}
+        returned = upstream(self.flow.returned, lambda node: node.is_copy)
+        depths = _depths(self.flow)
+        for node in self.flow.nodes:
+            if node in self.roles.computed and node not in self.unrounded:
+                reason = self._why_stored(node, rounded, depths, node in returned)
+                if reason and node.may_change_type:
+                    rounded[node] = reason
+        if not self.f32_residuals:
+            rounded |= dict.fromkeys(self._carried_streams(), Stored.RESIDUAL)
+
+        narrow = set(rounded)
+        # A value that is only ever read rounded may as well be rounded at once, and the reverse.
+        narrow |= self._only_read_rounded(narrow)
+        narrow |= self._copies_of(narrow)
+        ordered = [node for node in self.flow.nodes if node in narrow]
+        values = [value for node in ordered for value in node.values]
+        return Plan(rounded, values, dict.fromkeys(self._uses_in(ordered)))
+
+    def _rounds_result(self, product: Node) -> bool:
+        if not product.is_f32:
+            return False
+        if self.products[product]:
+            return self.narrow_collectives
+        # cuDNN gives its operands' type. For an f32 result, XLA would widen them again.
+        if product.kind == "convolution":
+            return True
+        return product in self.roles.before_products and product not in self.unrounded
+
+    def _why_stored(
+        self, node: Node, rounded: dict[Node, Stored], depths: dict[Node, int], is_returned: bool
+    ) -> Stored | None:
+        roles = self.roles
+        if node.kind in _SUMMING_COLLECTIVES and self.narrow_collectives:
+            return (
+                Stored.COLLECTIVE if node.combiner == "add" and roles.is_activation(node) else None
+            )
+        if node not in roles.before_products:
+            return None
+        if node.kind == "add" and roles.is_activation(node):
+            for term, other in (node.inputs, node.inputs[::-1]):
+                # cuBLAS and cuDNN add a bias before they round, but only one of the result's type.
+                if rounded.get(term.original) is Stored.RESULT and other.original.size < node.size:
+                    return Stored.BIASED
+            # The earlier term has to wait in memory while a product computes the later one.
+            waits = len({depths.get(x, 0) for x in node.inputs}) > 1
+            if (
+                waits
+                and not self.f32_residuals
+                and all(map(self._is_whole_activation, node.inputs))
+            ):
+                return Stored.RESIDUAL
+        if node.kind in BOUNDARIES and not is_returned and self._is_saved(node):
+            return Stored.SAVED
+        return None
+
+    def _is_whole_activation(self, node: Node) -> bool:
+        return self.roles.is_activation(node) and node.original.size == node.size
+
+    def _is_saved(self, node: Node) -> bool:
+        if node.kind == "while":
+            if not is_stack(node):
+                return False
+            source = node.inputs[1].original.inputs[1].original
+            if source.kind == "while":
+                return self._is_whole_activation(source) and not self.f32_residuals
+            return source in self.roles.computed and source.kind not in PRODUCTS
+        return self.roles.is_activation(node) and not self.f32_residuals
+
+    def _carried_streams(self) -> Iterator[Node]:
+        for node in self.flow.nodes:
+            if node.kind == "while" and node.inputs[1] is not node and not is_stack(node):
+                is_stream = self.roles.is_activation(node) and node in self.roles.before_products
+                if is_stream and node not in self.unrounded and node.may_change_type:
+                    yield node
+
+    def _is_copy(self, node: Node) -> bool:
+        is_collective = self.narrow_collectives and node.kind in _MOVING_COLLECTIVES
+        return node.is_f32 and (node.is_copy or is_collective) and node.may_change_type
+
+    def _uses_in(self, narrow: Iterable[Node]) -> Iterator[Use]:
+        for node in (*self.products, *narrow):
+            for use, operand in zip(node.operands, node.inputs, strict=True):
+                if operand.is_f32 and use not in self.f32_uses:
+                    yield use
+
+    def _only_read_rounded(self, narrow: set[Node]) -> set[Node]:
+        """So a weight is converted before a loop that reads it, and not in each iteration."""
+        rounding = set(self._uses_in(narrow))
+        copies = {node for node in self.flow.nodes if node.uses and self._is_copy(node)} - narrow
+        readers = {use: node for node in copies for use in node.operands}
+
+        def is_read_rounded(node: Node, found: set[Node]) -> bool:
+            return all(use in rounding or readers.get(use) in found for use in node.uses)
+
+        found = _largest_subset(copies, is_read_rounded, lambda node: node.inputs)
+        # To convert before taking a part would convert more than is read.
+        parts = {node for node in found if node.kind in (*traits.SLICING, "gather")}
+        wasteful = {node for node in parts if node.inputs[0] not in found}
+        return found - wasteful
+
+    def _copies_of(self, narrow: set[Node]) -> set[Node]:
+        def is_rounded(node: Node, found: set[Node]) -> bool:
+            return all(x in narrow or x in found or self._is_exact(x) for x in node.floats)
+
+        copies = {node for node in self.flow.nodes if self._is_copy(node)} - narrow
+        found = _largest_subset(copies, is_rounded, lambda node: node.users)
+        # Of the constants' copies, only those that meet a rounded value.
+        from_rounded = reach(narrow, lambda node: (x for x in node.users if x in found))
+        return from_rounded - narrow
+
+    def _is_exact(self, node: Node) -> bool:
+        """Whether it is widened from the narrow type, or a constant that this type has."""
+        if node.kind == "convert" and has_type(node.inputs[0].values[0], self.dtype):
+            return True
+        with np.errstate(over="ignore"):
+            number = number_in(node)
+            return number is not None and float(self.dtype.type(number)) == number
+
+
+def _largest_subset(
+    nodes: set[Node],
+    holds: Callable[[Node, set[Node]], bool],
+    affected_by: Callable[[Node], Iterable[Node]],
+) -> set[Node]:
+    """The largest in which `holds` is true of each. It starts from all, so as to include cycles."""
+    found, pending = set(nodes), set(nodes)
+    while pending:
+        node = pending.pop()
+        if node in found and not holds(node, found):
+            found.remove(node)
+            pending.update(affected_by(node))
+    return found
+
+
+def _depths(flow: Flow) -> dict[Node, int]:
+    """The most products on a path to each value, counted from the start of its block."""
+    depths: dict[Node, int] = defaultdict(int)
+    for node in flow.nodes:
+        inputs = (depths[x] for x in node.inputs if x.block == node.block)
+        is_kernel = node.kind in PRODUCTS or node.kind in BOUNDARIES
+        depths[node] = max(inputs, default=0) + is_kernel
+    return depths

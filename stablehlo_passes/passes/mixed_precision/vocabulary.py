@@ -1,0 +1,118 @@
+"""Centres the weights of a vocabulary product before they are rounded.
+
+    h @ w  ==  h @ (w - c) + h @ c          c: the mean of w over the words
+
+A softmax ignores what all words share, so training lets that part grow: GPT-2's logits lie near
+-100. Rounding it would bury the differences between the words. `h @ c` is one number for each
+token, and stays in f32.
+"""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+
+from stablehlo_passes.ir import Rewriter, Value
+from stablehlo_passes.ir.attributes import Assembly
+from stablehlo_passes.ir.graph import Use
+from stablehlo_passes.ir.ops import Dims, Dot
+from stablehlo_passes.ir.types import F32, I32, DType
+
+_LEAST_WORDS = 4096
+_ALIGNMENT = 8
+"""cuBLAS's fast kernels need rows of a multiple of this length."""
+_ADDED_TERMS = 16
+"""Two would do. More keep the product's rows aligned."""
+
+
+@dataclass(frozen=True)
+class VocabularyProduct:
+    op: Dot
+    weight_position: int
+    is_returned: bool
+    """Whether the logits are a result, so that no later kernel could add the common part."""
+
+    @staticmethod
+    def of(op: Dot, weight_position: int, is_returned: bool) -> "VocabularyProduct | None":
+        found = VocabularyProduct(op, weight_position, is_returned)
+        is_plain = not op.dims.lhs_batch and len(op.dims.lhs_contracting) == 1
+        is_f32 = op.result.dtype == op.operands[weight_position].dtype == F32
+        return found if is_plain and is_f32 and found._words >= _LEAST_WORDS else None
+
+    @property
+    def weight_use(self) -> Use:
+        return Use(self.op, self.weight_position)
+
+    @property
+    def _word_dims(self) -> Dims:
+        rank = self.op.operands[self.weight_position].rank
+        return tuple(dim for dim in range(rank) if dim != self._summed(self.weight_position))
+
+    @property
+    def _words(self) -> int:
+        return math.prod(self.op.operands[self.weight_position].shape[d] for d in self._word_dims)
+
+    def _summed(self, position: int) -> int:
+        return self.op.contracted_dims[position][0]
+
+    def centre(self, b: Rewriter, dtype: DType) -> None:
+        """The weight must still be in f32."""
+        op, position = self.op, self.weight_position
+        weight, hidden = op.operands[position], op.operands[1 - position]
+        weight_dim, hidden_dim = self._summed(position), self._summed(1 - position)
+        b.insert_before(op)
+        centre = self._centre_of(b, weight)
+        centred = b.elementwise("subtract", weight, b.broadcast(centre, weight.shape, [weight_dim]))
+        terms = b.elementwise(
+            "multiply", b.convert(hidden, F32), b.broadcast(centre, hidden.shape, [hidden_dim])
+        )
+        common = b.reduce("add", terms, [hidden_dim])
+        centred, hidden = b.convert(centred, dtype), b.convert(hidden, dtype)
+
+        # Logits of an odd width are computed padded, and then copied anyway.
+        if self.is_returned and self._words % _ALIGNMENT == 0:
+            centred = _extended(b, centred, weight_dim, fill=1)
+            hidden = _with_terms(b, hidden, hidden_dim, common)
+            result = b.clone(op, self._ordered(centred, hidden)).result
+        else:
+            narrow = [op.result.type.with_dtype(dtype)]
+            product = b.clone(op, self._ordered(centred, hidden), narrow).result
+            first = len(self._word_dims) if position == 0 else 0
+            common = b.broadcast(common, product.shape, range(first, first + common.rank))
+            result = b.elementwise("add", b.convert(product, F32), common)
+        b.replace(op, result)
+        b.commit()
+
+    def _ordered(self, weight: Value, hidden: Value) -> list[Value]:
+        return [weight, hidden] if self.weight_position == 0 else [hidden, weight]
+
+    def _centre_of(self, b: Rewriter, weight: Value) -> Value:
+        """Zero where the mean is not typical, as when one word's weight is huge or not finite."""
+        mean, mean_square = (
+            b.elementwise("divide", b.reduce("add", x, self._word_dims), self._words)
+            for x in (weight, b.elementwise("multiply", weight, weight))
+        )
+        doubled = b.elementwise("add", mean, mean)
+        is_typical = b.compare("GT", b.elementwise("multiply", doubled, doubled), mean_square)
+        return b.select(is_typical, mean, 0)
+
+
+def _extended(b: Rewriter, x: Value, dim: int, fill: float) -> Value:
+    shape = [size + _ADDED_TERMS * (each == dim) for each, size in enumerate(x.shape)]
+    return b.pad_to(x, shape, fill)
+
+
+def _with_terms(b: Rewriter, hidden: Value, dim: int, common: Value) -> Value:
+    """Appends the leading digits of `common` and the next ones, which the product then adds."""
+    narrow = ml_dtypes.finfo(hidden.dtype)
+    bits = {"exponent_bits": narrow.nexp, "mantissa_bits": narrow.nmant}
+    attrs = {name: Assembly(f"{count} : i32") for name, count in bits.items()}
+    # XLA would remove a pair of converts.
+    leading = b.create("stablehlo.reduce_precision", [common], [common.type], attrs).result
+    extended = _extended(b, hidden, dim, fill=0)
+    positions = b.iota(extended.type.with_dtype(I32), dim)
+    others = [each for each in range(hidden.rank) if each != dim]
+    for index, term in enumerate([leading, b.elementwise("subtract", common, leading)]):
+        spread = b.broadcast(b.convert(term, hidden.dtype), extended.shape, others)
+        extended = b.select(b.compare("EQ", positions, hidden.shape[dim] + index), spread, extended)
+    return extended
