@@ -30,6 +30,7 @@ class Compiled(NamedTuple):
     calls: Counter[str]
     collectives: Counter[str]
     temporary_bytes: int
+    hlo: str
 
 
 def count_collectives(hlo: str) -> Counter[str]:
@@ -92,4 +93,5 @@ def compile_for(gpu: str, text: str, flags: Mapping[str, object] | None = None) 
         Counter(re.findall(r'custom_call_target="([^"]+)"', hlo)),
         count_collectives(hlo),
         executable.get_compiled_memory_stats().temp_size_in_bytes,
+        hlo,
     )

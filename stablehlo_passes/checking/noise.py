@@ -11,6 +11,7 @@ equal numbers alike, on any device, and a value that is computed twice stays equ
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import ml_dtypes
@@ -111,10 +112,17 @@ class NoiseModel:
 
     def _coarsest_declared(self, op: Op, where: str) -> DType | None:
         # The name comes first because reading a location is slow.
-        origins = [(r.dtype, x) for r in self.declared for x in getattr(r, where)]
-        candidates = [(dtype, origin) for dtype, origin in origins if origin.name == op.name]
-        own = Origin.of(op) if candidates else None
-        return max((dtype for dtype, x in candidates if x == own), key=epsilon, default=None)
+        by_origin = self._declared_by_name[where].get(op.name)
+        return by_origin.get(Origin.of(op)) if by_origin else None
+
+    @cached_property
+    def _declared_by_name(self) -> dict[str, dict[str, dict[Origin, DType]]]:
+        found: dict[str, dict[str, dict[Origin, DType]]] = {"operands_of": {}, "results_of": {}}
+        for rounding in sorted(self.declared, key=lambda rounding: epsilon(rounding.dtype)):
+            for where, by_name in found.items():
+                for origin in getattr(rounding, where):
+                    by_name.setdefault(origin.name, {})[origin] = rounding.dtype
+        return found
 
 
 def _inline_everything(rewriter: Rewriter) -> None:

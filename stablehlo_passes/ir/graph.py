@@ -391,6 +391,9 @@ class Module:
         raw = attributes.lookup(self.raw.operation, name)
         return default if raw is None else attributes.decode(raw)
 
+    def set_attribute(self, name: str, value: Any) -> None:
+        self.raw.operation.attributes[name] = attributes.encode(value, self.context)
+
     def find(self, view: type[OpT]) -> list[OpT]:
         """Every op of that view, in every function and region."""
         return [op for op in self.body.walk() if isinstance(op, view)]

@@ -11,6 +11,9 @@ from stablehlo_passes.ir.graph import Op, Value
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.ir.types import DType
 
+IS_MIXED = "stablehlo_passes.mixed_precision"
+"""An attribute of a module whose precision has been lowered."""
+
 PRODUCTS = {"stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"}
 
 

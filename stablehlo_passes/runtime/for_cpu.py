@@ -1,9 +1,13 @@
 """Lets a CPU run a module that is meant for a GPU."""
 
+import jax
+
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Module, Rewriter
+from stablehlo_passes.ir import Module, Op, Rewriter, Value
 from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
-from stablehlo_passes.ir.ops import Convolution
+from stablehlo_passes.ir.ops import Convolution, Dot, DotDims
+from stablehlo_passes.ir.precision import IS_MIXED
+from stablehlo_passes.ir.types import BF16, F32
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
 from stablehlo_passes.pipelines import run_pipeline
 
@@ -12,8 +16,11 @@ def adapt_for_cpu(module: Module, *, fence_convolutions: bool = False) -> int:
     """Gives the number of cuDNN calls that it expanded."""
     expanded = run_pipeline(module, ExpandCudnnCalls.name, Target("cpu")).rewrites()
     _make_scans_sequential(module)
-    if fence_convolutions:
+    is_mixed = module.attribute(IS_MIXED)
+    if fence_convolutions or is_mixed:
         _fence_convolutions(module)
+    if is_mixed and jax.__version_info__ < (0, 12):
+        _fence_mixed_products(module)
     return len(expanded)
 
 
@@ -38,10 +45,44 @@ def _fence_convolutions(module: Module) -> None:
     for conv in module.find(Convolution):
         # Behind a barrier, XLA would add up an unreduced result twice.
         if conv.result.is_static and not conv.result.is_partial_sum:
-            uses = conv.result.uses
-            rewriter.insert_after(conv)
-            barrier = rewriter.create(
-                "stablehlo.optimization_barrier", conv.results, [conv.result.type]
-            )
-            for user, position in uses:
-                rewriter.set_operand(user, position, barrier.result)
+            _fence_result(rewriter, conv)
+
+
+def _fence_mixed_products(module: Module) -> None:
+    """Give each bf16 product with an f32 result the plain order of axes, and keep it so.
+
+    Before jax 0.12, XLA:CPU has a kernel for no other. It decides to use that kernel, then folds a
+    transpose into the product, and fails when the program runs.
+    """
+    rewriter = Rewriter(module)
+    for dot in module.find(Dot):
+        if dot.is_static and (dot.lhs.dtype, dot.result.dtype) == (BF16, F32) and not dot.wall:
+            old, (lhs, rhs) = dot.dims, dot.operands
+            rewriter.insert_before(dot)
+            orders = [
+                old.lhs_batch + old.lhs_free(lhs.rank) + old.lhs_contracting,
+                old.rhs_batch + old.rhs_contracting + old.rhs_free(rhs.rank),
+            ]
+            operands = [
+                _fenced(rewriter, rewriter.transpose(x, order))
+                for x, order in zip(dot.operands, orders, strict=True)
+            ]
+            batch = tuple(range(len(old.lhs_batch)))
+            summed = [
+                tuple(map(order.index, dims))
+                for order, dims in zip(orders, dot.contracted_dims, strict=True)
+            ]
+            product = rewriter.dot(operands[0], operands[1], DotDims(batch, batch, *summed), F32)
+            rewriter.replace(dot, _fenced(rewriter, product))
+
+
+def _fence_result(rewriter: Rewriter, op: Op) -> None:
+    uses = op.result.uses
+    rewriter.insert_after(op)
+    fenced = _fenced(rewriter, op.result)
+    for user, position in uses:
+        rewriter.set_operand(user, position, fenced)
+
+
+def _fenced(rewriter: Rewriter, value: Value) -> Value:
+    return rewriter.create("stablehlo.optimization_barrier", [value], [value.type]).result

@@ -13,13 +13,16 @@ pytestmark = pytest.mark.slow
 CORRECT_SEEDS, FAULTY_SEEDS = 20, 2
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "mixed"])
 @pytest.mark.parametrize("program", steps.PROGRAMS)
 def test_the_table(program, dtype, monkeypatch):
     monkeypatch.setitem(PASSES, PlantFaults.name, PlantFaults)
+    pipeline = "default"
+    if dtype == "mixed":
+        pipeline, dtype = "mixed{min-multiplications=0}", "float32"
     fast = shp.optimize(
         lambda weights, tokens, switch: (steps.PROGRAMS[program](weights, tokens, dtype), -switch),
-        pipeline="default,plant-faults",
+        pipeline=f"{pipeline},plant-faults",
         target="cuda",
         require=["cudnn-attention", "plant-faults"],
         fallback=False,

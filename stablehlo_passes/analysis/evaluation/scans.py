@@ -20,7 +20,7 @@ def _scan(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
     inputs = [np.moveaxis(x, axis, 0)[::step] for x in operands[:input_count]]
     carries = list(operands[input_count:])
     if not inputs or not len(inputs[0]):
-        raise Declined("a scan without inputs is not evaluated")
+        raise Declined("a scan over no elements is not evaluated")
 
     if _is_running_sum(op):
         outputs = [_running_sum(evaluator.budget, inputs[0], carries[0])]

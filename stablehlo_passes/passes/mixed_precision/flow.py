@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stablehlo_passes.ir import Block, Module, Op, Value, annotations, traits
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.ops import (
     Convolution,
@@ -23,6 +24,7 @@ BOUNDARIES = frozenset({"while", "case", "if", "optimization_barrier", ShardMap.
 
 PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
 
+_UNCHANGING = traits.REORDERING | {"optimization_barrier"}
 _PICKING = traits.MOVING | {annotations.CONSTRAINT, "abs", "clamp", "maximum", "minimum", "negate"}
 
 
@@ -40,6 +42,8 @@ class Node:
     inputs: list["Node"] = field(default_factory=list)
     users: list["Node"] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
+    is_generated: bool = False
+    """Whether another pass wrote it out, in types that it chose with care."""
 
     @property
     def maker(self) -> Op:
@@ -80,7 +84,7 @@ class Node:
 
     @cached_property
     def may_change_type(self) -> bool:
-        if self.op is None or not self.is_f32 or self.op.wall:
+        if self.op is None or self.is_generated or not self.is_f32 or self.op.wall:
             return False
         return all(x.values[0].is_static for x in self.inputs)
 
@@ -94,19 +98,22 @@ class Node:
         """Whether it is a broadcast that makes a value larger."""
         return self.kind == "broadcast_in_dim" and self.size > self.inputs[0].size
 
+    @property
+    def is_invariant(self) -> bool:
+        """Whether a loop carries it unchanged."""
+        return self.kind == "while" and self.inputs[1] is self
+
     @cached_property
     def original(self) -> "Node":
-        """The value of which it is another shape."""
+        """The value that it is, in another shape or another place."""
         node = self
-        while node.kind in traits.REORDERING:
+        while node.kind in _UNCHANGING or node.is_invariant:
             node = node.inputs[0]
         return node
 
 
 class Flow:
-    """The graph of these ops, which are in order."""
-
-    def __init__(self, module: Module, ops: Sequence[Op]) -> None:
+    def __init__(self, module: Module) -> None:
         self.nodes: list[Node] = []
         """In the order of the program."""
         self.returned: list[Node] = []
@@ -117,11 +124,15 @@ class Flow:
         for body in bodies:
             for argument in body.arguments:
                 self._add([argument], None, body)
+        ops = [op for function in self._functions.values() for op in function.nested_ops()]
         for op in ops:
             self._add_results(op)
         for op in ops:
             self._connect(op)
-        self.products = [node for node in self.nodes if node.kind in PRODUCTS]
+        given = set(ops_outside_own_decompositions(module))
+        for node in self.nodes:
+            node.is_generated = node.op is not None and node.op not in given
+        self.products = [x for x in self.nodes if x.kind in PRODUCTS and not x.is_generated]
 
     def __getitem__(self, value: Value) -> Node:
         return self._nodes[value]
@@ -159,8 +170,7 @@ class Flow:
                 self._pass_on(op, op.regions[0].arguments)
         elif (callee := self._functions.get(called_function(op))) and callee.regions:
             self._pass_on(op, callee.body.arguments)
-            if all(x in self._nodes for x in callee.body.returned):
-                self._pass_on(callee.body.terminator, op.results)
+            self._pass_on(callee.body.terminator, op.results)
         else:
             for result in op.results:
                 for use, operand in zip(uses, op.operands, strict=True):

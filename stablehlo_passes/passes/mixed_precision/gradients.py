@@ -1,6 +1,6 @@
 """Finds a backward pass, whose small numbers would underflow in f16."""
 
-from stablehlo_passes.ir import Op, traits
+from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.passes.mixed_precision.flow import Flow, Node
 
@@ -30,8 +30,6 @@ def backward_product(flow: Flow) -> Op | None:
 
 def _source(node: Node) -> Node:
     """A slice of stacked weights stands for all of them, in whichever loop it is taken."""
-    while node.kind in (*traits.REORDERING, "dynamic_slice", "optimization_barrier") or (
-        node.kind == "while" and node.inputs[1] is node
-    ):
+    while (node := node.original).kind == "dynamic_slice":
         node = node.inputs[0]
     return node

@@ -1,11 +1,11 @@
 """The values that rounding to half precision would ruin."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
 
-from stablehlo_passes.ir import types
+from stablehlo_passes.ir import traits, types
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Compare, Constant, CustomCall
 from stablehlo_passes.ir.types import DType
@@ -17,13 +17,15 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     reach,
     upstream,
 )
-from stablehlo_passes.passes.mixed_precision.roles import number_in
+from stablehlo_passes.passes.mixed_precision.roles import is_linear, number_in
 
 _SOLVERS = ("cholesky", "triangular_solve")
 _SOLVER_TARGETS = ("lapack_", "cusolver_", "cusparse_", "cu_", "Eigh", "LuDecomposition", "Qr")
 _RANKING_TARGETS = ("ApproxTopK", "mhlo.topk")
 _FIRST_INDEX = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 _KEEPS_MAGNITUDE = ("add", "subtract", "multiply", "convert", "scatter")
+_OF_LIMITED_DOMAIN = ("sqrt", "rsqrt", "log", "chlo.acos", "chlo.asin")
+_PERIODIC = ("sine", "cosine", "tan", "chlo.tan")
 _SUMS_OVER_DEVICES = ("all_reduce", "reduce_scatter")
 
 
@@ -33,15 +35,18 @@ class Hazards:
         self.sensitive = _sensitive_values(flow)
         self.overflowing = _overflowing_values(flow, dtype)
         self.wide_integers = _wide_integers(flow)
+        self.solutions = downstream(filter(_is_solver, flow.nodes), is_linear)
+        """They may be large and nearly cancel in a product, as a Gaussian process's weights do."""
         self.indicators = _indicators(flow)
         self.logits = _logits(flow)
         self.terms_of_collectives = _terms_of_collectives(flow)
         self._compared = _values_compared_for_equality(flow)
 
-    def unrounded(self, precise_products: Iterable[Node]) -> set[Node]:
+    def unrounded(self, precise_products: Sequence[Node]) -> set[Node]:
         """What is never rounded for storage, given the products that need f32's accuracy."""
         operands = upstream(_inputs_of(precise_products), _is_no_product)
-        return operands.union(self.sensitive, self.overflowing, self.logits, self._compared)
+        sums = downstream(precise_products, is_linear)
+        return operands.union(sums, self.sensitive, self.overflowing, self.logits, self._compared)
 
 
 def _sensitive_values(flow: Flow) -> dict[Node, str]:
@@ -54,11 +59,19 @@ def _sensitive_values(flow: Flow) -> dict[Node, str]:
     solved = upstream(solved, lambda node: node.is_copy or node.kind in PRODUCTS)
     sinks = {
         "a solve or a factorization": solved,
-        "the condition of a loop": _floats_behind(_loop_conditions(flow)),
-        "an index": [*_inputs_of(filter(_ranks, flow.nodes)), *_floats_behind(_indices(flow))],
+        "the condition of a loop": _iterated_until_convergence(flow),
+        "an index or a ranking": [
+            *_inputs_of(filter(_ranks, flow.nodes)),
+            *_floats_behind(_indices(flow)),
+        ],
         "a comparison for equality": _inputs_of(filter(_tests_for_equality, flow.nodes)),
     }
-    found: dict[Node, str] = {}
+    # In the distance `sqrt(x @ x - 2 * x @ y + y @ y)`, an error can leave a negative number.
+    bounded = _inputs_of(node for node in flow.nodes if node.kind in _OF_LIMITED_DOMAIN)
+    found = dict.fromkeys(upstream(bounded, is_linear), "a root or a logarithm")
+    # An angle may be many turns, and its relative error then as large as one.
+    angles = _inputs_of(node for node in flow.nodes if node.kind in _PERIODIC)
+    found |= dict.fromkeys(upstream(angles, is_linear), "an angle")
     for what, starts in sinks.items():
         for node in upstream(starts, lambda x: _is_float(x) and _is_no_product(x)):
             found.setdefault(node, what)
@@ -93,7 +106,7 @@ def _overflowing_values(flow: Flow, dtype: DType) -> set[Node]:
         for user in node.users:
             is_dividend = user.kind == "divide" and user.inputs[0] is node
             if user.is_copy or user.kind in _KEEPS_MAGNITUDE or is_dividend:
-                yield user
+                yield from () if _replaces_an_infinity(user, node) else (user,)
 
     return reach((node for node in flow.nodes if _overflows(node, dtype)), users)
 
@@ -156,18 +169,24 @@ def _is_solver(node: Node) -> bool:
 
 
 def _ranks(node: Node) -> bool:
-    """Whether it is an integer that comes from floats: by `argmax`, a sort or a conversion."""
+    """Whether floats are sorted for it, or it is an integer from `argmax` or a conversion."""
     value, op = node.values[0], node.op
-    if not value.is_static or not types.is_integer(value.dtype) or not node.users:
-        return False
     if isinstance(op, CustomCall):
         return op.target in _RANKING_TARGETS
-    return node.kind in ("convert", "reduce", "sort", "chlo.top_k")
+    is_integer = value.is_static and types.is_integer(value.dtype)
+    return node.kind in ("sort", "chlo.top_k") or (
+        is_integer and node.kind in ("convert", "reduce")
+    )
 
 
-def _loop_conditions(flow: Flow) -> list[Node]:
-    loops = dict.fromkeys(node.op for node in flow.nodes if node.op and node.kind == "while")
-    return [flow[loop.regions[0].returned[0]] for loop in loops]
+def _iterated_until_convergence(flow: Flow) -> set[Node]:
+    """All that a loop computes for the floats that end it. With rounding, it might never end."""
+    found: set[Node] = set()
+    for loop in dict.fromkeys(node.maker for node in flow.nodes if node.kind == "while"):
+        if tested := _floats_behind([flow[loop.regions[0].returned[0]]]):
+            inside = {flow[x] for op in (loop, *loop.nested_ops()) for x in op.results}
+            found |= upstream(tested, inside.__contains__)
+    return found
 
 
 def _indices(flow: Flow) -> Iterator[Node]:
@@ -189,17 +208,44 @@ def _direction(node: Node) -> str | None:
 
 
 def _tests_for_equality(node: Node) -> bool:
-    """But for the tests that rounding can't change: for zero, NaN, infinity and the maximum."""
+    """But for tests for zero, NaN or infinity, which rounding keeps, and those of gradients."""
     if _direction(node) not in ("EQ", "NE") or not all(map(_is_float, node.inputs)):
         return False
     lhs, rhs = (x.original for x in node.inputs)
     if lhs is rhs or any(number_in(x) in (0, np.inf, -np.inf) for x in (lhs, rhs)):
         return False
-    return not (_is_picked_from(lhs, rhs) or _is_picked_from(rhs, lhs))
+    if _is_picked_from(lhs, rhs) or _is_picked_from(rhs, lhs):
+        # The gradient of `max` is shared among ties, and so counts them. A router's mask does not.
+        return "reduce" in (lhs.kind, rhs.kind) and not _is_counted(node)
+    return not _breaks_a_tie(node)
+
+
+def _is_counted(test: Node) -> bool:
+    copies = downstream([test], lambda node: node.kind in ("convert", *traits.VIEWS))
+    return any(user.kind == "reduce" for node in copies for user in node.users)
+
+
+def _breaks_a_tie(test: Node) -> bool:
+    """Whether the same two values are also ordered, as in the gradient of `clip`."""
+    pair = {x.original for x in test.inputs}
+    return any(
+        {x.original for x in other.inputs} == pair
+        for other in min(test.inputs, key=lambda x: len(x.users)).users
+        if other.kind in ("maximum", "minimum") or _direction(other) in ("GT", "GE", "LT", "LE")
+    )
 
 
 def _is_picked_from(picked: Node, source: Node) -> bool:
     return picked.is_copy and any(x.original is source for x in picked.inputs)
+
+
+def _replaces_an_infinity(select: Node, fill: Node) -> bool:
+    """As `nan_to_num` does. The constant is then only where the model has overflowed already."""
+    if select.kind != "select" or number_in(fill) is None:
+        return False
+    tests = upstream([select.inputs[0]], lambda node: node.kind in ("and", *traits.VIEWS))
+    compared = (x for test in tests if _direction(test) == "EQ" for x in test.inputs)
+    return any(number_in(x) in (np.inf, -np.inf) for x in compared)
 
 
 def _overflows(node: Node, dtype: DType) -> bool:

@@ -3,8 +3,7 @@
     dot(x, w)  ~  dot(bf16(x), bf16(w))        summed in f32
 
 Other arithmetic stays in f32, and the signature keeps its types. The gradient is already in the
-module, so the same rules apply to it. `products.py` chooses the products, and `storage.py` the
-values that are kept in half precision.
+module, so the same rules apply to it.
 """
 
 from collections import defaultdict
@@ -17,9 +16,8 @@ from stablehlo_passes.errors import PipelineError, decline_if_any
 from stablehlo_passes.framework.passes import BudgetSpent, Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir import traits
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Dot
-from stablehlo_passes.ir.precision import Rounding
+from stablehlo_passes.ir.precision import IS_MIXED, Rounding
 from stablehlo_passes.ir.retyping import change_types
 from stablehlo_passes.ir.types import ELEMENT_TYPES, DType
 from stablehlo_passes.passes.mixed_precision.devices import is_summed_across_devices, may_be_split
@@ -60,7 +58,7 @@ class MixedPrecision(Pass):
     def run(self, context: PassContext) -> None:
         module = context.module
         simplify(context.rewriter)
-        flow = Flow(module, ops_outside_own_decompositions(module))
+        flow = Flow(module)
         candidates = f32_products(flow)
         if not candidates or self._declines_module(context, flow, candidates):
             return
@@ -74,7 +72,7 @@ class MixedPrecision(Pass):
     def _declines_module(self, context: PassContext, flow: Flow, products: Sequence[Node]) -> bool:
         target = context.target
         if self.dtype == "f16" and (backward := backward_product(flow)):
-            reason = "the program has a gradient, which would underflow in f16 without loss scaling"
+            reason = "this looks like a gradient, which would underflow in f16 without loss scaling"
             context.declined(f"{reason}; use bf16", backward.source)
         elif self.dtype == "bf16" and target.is_cuda and target.capability < 80:
             reason = f"sm_{target.capability} has no tensor cores for bf16"
@@ -126,6 +124,7 @@ class MixedPrecision(Pass):
             narrow_collectives=self.narrow_collectives,
         ).plan()
         self._report_storage(context, plan)
+        context.module.set_attribute(IS_MIXED, True)
         change_types(context.rewriter, plan.values, plan.uses, self._narrow)
         for each in vocabularies:
             rounding = Rounding.to(self._narrow, results_of=[each.op])
@@ -150,7 +149,7 @@ def _vocabularies(
     """The wide products of an activation and a weight that end the model, or feed its softmax."""
     returned = upstream(flow.returned, lambda node: node.kind in traits.VIEWS)
     for node in products:
-        weights = [index for index, x in enumerate(node.inputs) if x not in roles.from_data]
+        weights = [index for index, x in enumerate(node.inputs) if not roles.is_activation(x)]
         is_last = node in hazards.logits or node not in roles.before_products
         if is_last and len(weights) == 1 and isinstance(op := node.op, Dot):
             found = VocabularyProduct.of(op, weights[0], node in returned)

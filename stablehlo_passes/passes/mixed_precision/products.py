@@ -63,6 +63,8 @@ class Judge:
             yield f"it also has {' and '.join(sorted(map(type_name, others)))}"
         if what := hazards.sensitive.get(node):
             yield f"it feeds {what}"
+        if not hazards.solutions.isdisjoint(node.inputs):
+            yield "an operand comes from a solve or a factorization"
         if not hazards.overflowing.isdisjoint(node.inputs):
             yield f"an operand may hold a constant that overflows {name}"
         if not hazards.wide_integers.isdisjoint(node.inputs):
@@ -93,6 +95,4 @@ class Judge:
 
 def _is_reread(node: Node) -> bool:
     """Whether each iteration of a loop reads all of it, so that one conversion serves them all."""
-    if node.kind != "while" or node.inputs[1] is not node:
-        return False
-    return all(user.kind != "dynamic_slice" for user in node.users)
+    return node.is_invariant and all(user.kind != "dynamic_slice" for user in node.users)

@@ -1,7 +1,15 @@
 """Tells activations from weights and other state. A module has no names for them, only dataflow."""
 
+from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Constant
-from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, downstream, reach, upstream
+from stablehlo_passes.passes.mixed_precision.flow import (
+    PRODUCTS,
+    Flow,
+    Node,
+    downstream,
+    reach,
+    upstream,
+)
 
 _SMALLEST_BRANCH_FACTOR = 1 / 8
 """A term that a number scales down further is a step, as with a learning rate, and no layer."""
@@ -13,60 +21,98 @@ class Roles:
         look_ups = [node for node in flow.nodes if node.kind == "gather"]
         self.computed = downstream([*products, *look_ups], lambda node: node.kind != "reduce")
         """What layers compute, but for sums over it, such as statistics and the loss."""
+        self._with_statistics = downstream(self.computed, lambda _: True)
+        self._layer_loops = _loops_over_layers(flow)
         self.state = reach(filter(self._starts_state, flow.nodes), _sums_with)
         """What has an f32 argument as a term, or grows by small steps. Rounding it would lose
         an update. Weights, moments and running averages are, and so is what a solver integrates."""
         self.before_products = upstream(
-            (x for product in products for x in product.inputs), lambda x: x not in self.state
+            (x for product in products for x in product.inputs),
+            lambda x: x.is_copy or x not in self.state,
         )
         """What a product reads, or is computed from. A weight's gradient is neither."""
 
+        updated = reach(_updates(flow) & self.computed, _sums_with)
         fed = [node for node in products if not self.computed.issuperset(node.inputs)]
-        self.from_data = downstream([*fed, *look_ups], lambda node: node not in self.state)
-        """What layers compute from data, and not only from weights that an update has changed."""
+        self._from_data = downstream([*fed, *look_ups], lambda node: node not in updated)
 
     def is_activation(self, node: Node) -> bool:
         return node in self.computed and node not in self.state
 
     def is_in_optimizer(self, product: Node) -> bool:
         """Whether data reaches it only through updated state, as in Muon's iteration."""
-        return product not in self.from_data
+        return product not in self._from_data
 
     def _starts_state(self, node: Node) -> bool:
-        if node.kind == "while":
-            return node.inputs[0] not in self.computed and not is_stack(node)
+        if node.kind == "while" and not node.is_invariant and not is_stack(node):
+            # A loop over time or over batches may add up thousands of terms.
+            return node.op not in self._layer_loops or node.inputs[0] not in self.computed
         if node.kind in ("add", "subtract"):
-            return any(x in self.computed and _is_step(x) for x in node.inputs)
+            return any(x in self.computed and self._is_step(x) for x in node.inputs)
         return node.kind == "argument"
+
+    def _is_step(self, term: Node) -> bool:
+        """Whether a rate scales it that may be small, such as a learning rate or a time step."""
+        copied = upstream([term], lambda node: node.is_copy and node.kind != "while")
+        return any(self._has_small_factor(node) for node in copied if node in self.computed)
+
+    def _has_small_factor(self, node: Node) -> bool:
+        for factor in _factors(node):
+            if (number := number_in(factor)) is not None:
+                if node.kind == "divide":
+                    return abs(number) * _SMALLEST_BRANCH_FACTOR > 1
+                return abs(number) < _SMALLEST_BRANCH_FACTOR
+            is_given = factor not in self._with_statistics and factor.original.size < node.size
+            if is_given or factor.original.size == 1:
+                return True
+        return False
+
+
+def _updates(flow: Flow) -> set[Node]:
+    """The sums of an argument and something else that outlast a step."""
+    carried = (node for node in flow.nodes if node.kind == "while" and not is_stack(node))
+    lasting = upstream([*flow.returned, *carried], lambda node: node.is_copy)
+    with_argument = reach((node for node in flow.nodes if node.kind == "argument"), _sums_with)
+    return {node for node in lasting & with_argument if node.kind in ("add", "subtract")}
+
+
+def _loops_over_layers(flow: Flow) -> set[Op]:
+    """Those that multiply what they carry with a matrix of their own in each iteration."""
+    loops = set()
+    for product in flow.products:
+        for weight in product.inputs:
+            if (part := weight.original).kind == "dynamic_slice" and _reads_a_carry(product):
+                stack = part.inputs[0]
+                if stack.is_invariant and weight.values[0].rank > 1:
+                    loops.add(stack.maker)
+    return loops
+
+
+def _reads_a_carry(product: Node) -> bool:
+    """Whether an operand is computed from a value that a loop changes."""
+    inputs = upstream(
+        product.floats, lambda node: node.is_f32 and node.kind not in (*PRODUCTS, "while")
+    )
+    return any(node.is_f32 and node.kind == "while" and not node.is_invariant for node in inputs)
 
 
 def _sums_with(node: Node) -> list[Node]:
     """The users in which the value is a term, or is only copied or scaled."""
-    return [
-        user
-        for user in node.users
-        if (user.is_copy and not user.is_repeated and user.kind != "gather")
-        or user.kind in ("add", "subtract", "scatter", "convert")
-        or (user.kind in ("multiply", "divide") and _scalar_factor(user) is not None)
-    ]
+    return [x for x in node.users if node.is_f32 and is_linear(x) and x.kind != "gather"]
 
 
-def _is_step(term: Node) -> bool:
-    node = term.original
-    while node.kind == "negate":
-        node = node.inputs[0].original
-    if node.kind not in ("multiply", "divide") or (factor := _scalar_factor(node)) is None:
-        return False
-    if (number := number_in(factor)) is None:
-        return True
-    if node.kind == "divide":
-        return abs(number) * _SMALLEST_BRANCH_FACTOR > 1
-    return abs(number) < _SMALLEST_BRANCH_FACTOR
+def is_linear(node: Node) -> bool:
+    """Whether it only copies, adds, or scales by a number. A broadcast does not count."""
+    if node.is_copy:
+        return not node.is_repeated
+    return node.kind in ("add", "subtract", "scatter", "convert") or any(
+        x.original.size == 1 or number_in(x) is not None for x in _factors(node)
+    )
 
 
-def _scalar_factor(node: Node) -> Node | None:
-    factors = node.inputs[1:] if node.kind == "divide" else node.inputs
-    return next((x for x in factors if x.original.size == 1 or number_in(x) is not None), None)
+def _factors(node: Node) -> list[Node]:
+    """The operands by which it may scale another."""
+    return {"multiply": node.inputs, "divide": node.inputs[1:]}.get(node.kind, [])
 
 
 def number_in(node: Node) -> float | None:

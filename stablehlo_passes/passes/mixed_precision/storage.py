@@ -20,6 +20,7 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     PRODUCTS,
     Flow,
     Node,
+    downstream,
     reach,
     upstream,
 )
@@ -125,7 +126,14 @@ class Planner:
         if node.kind == "while":
             if not is_stack(node):
                 return False
-            source = node.inputs[1].original.inputs[1].original
+            # A backward loop alone reads what `scan` saves. Its other results may be a trajectory.
+            readers = downstream([node], lambda x: x.kind in traits.VIEWS)
+            update = node.inputs[1].original
+            if not all(
+                x in readers or x is update or x.is_invariant for r in readers for x in r.users
+            ):
+                return False
+            source = update.inputs[1].original
             if source.kind == "while":
                 return self._is_whole_activation(source) and not self.f32_residuals
             return source in self.roles.computed and source.kind not in PRODUCTS
@@ -133,7 +141,7 @@ class Planner:
 
     def _carried_streams(self) -> Iterator[Node]:
         for node in self.flow.nodes:
-            if node.kind == "while" and node.inputs[1] is not node and not is_stack(node):
+            if node.kind == "while" and not node.is_invariant and not is_stack(node):
                 is_stream = self.roles.is_activation(node) and node in self.roles.before_products
                 if is_stream and node not in self.unrounded and node.may_change_type:
                     yield node

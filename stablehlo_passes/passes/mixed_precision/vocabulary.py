@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import ml_dtypes
 
-from stablehlo_passes.ir import Rewriter, Value
+from stablehlo_passes.ir import Op, Rewriter, Value, traits
 from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.graph import Use
-from stablehlo_passes.ir.ops import Dims, Dot
+from stablehlo_passes.ir.ops import Dims, Dot, While
 from stablehlo_passes.ir.types import F32, I32, DType
 
 _LEAST_WORDS = 4096
@@ -60,18 +60,23 @@ class VocabularyProduct:
         op, position = self.op, self.weight_position
         weight, hidden = op.operands[position], op.operands[1 - position]
         weight_dim, hidden_dim = self._summed(position), self._summed(1 - position)
-        b.insert_before(op)
+        # Logits of an odd width are computed padded, and then copied anyway.
+        adds_in_product = self.is_returned and self._words % _ALIGNMENT == 0
+
+        weight = _outside_loops(b, weight, op)
         centre = self._centre_of(b, weight)
         centred = b.elementwise("subtract", weight, b.broadcast(centre, weight.shape, [weight_dim]))
+        centred = b.convert(centred, dtype)
+        if adds_in_product:
+            centred = _extended(b, centred, weight_dim, fill=1)
+
+        b.insert_before(op)
         terms = b.elementwise(
             "multiply", b.convert(hidden, F32), b.broadcast(centre, hidden.shape, [hidden_dim])
         )
         common = b.reduce("add", terms, [hidden_dim])
-        centred, hidden = b.convert(centred, dtype), b.convert(hidden, dtype)
-
-        # Logits of an odd width are computed padded, and then copied anyway.
-        if self.is_returned and self._words % _ALIGNMENT == 0:
-            centred = _extended(b, centred, weight_dim, fill=1)
+        hidden = b.convert(hidden, dtype)
+        if adds_in_product:
             hidden = _with_terms(b, hidden, hidden_dim, common)
             result = b.clone(op, self._ordered(centred, hidden)).result
         else:
@@ -87,14 +92,42 @@ class VocabularyProduct:
         return [weight, hidden] if self.weight_position == 0 else [hidden, weight]
 
     def _centre_of(self, b: Rewriter, weight: Value) -> Value:
-        """Zero where the mean is not typical, as when one word's weight is huge or not finite."""
-        mean, mean_square = (
-            b.elementwise("divide", b.reduce("add", x, self._word_dims), self._words)
-            for x in (weight, b.elementwise("multiply", weight, weight))
+        """The mean, but so near zero that no word's weight grows in magnitude.
+
+        So the error never exceeds that of rounding the weights as they are, and a channel that has
+        a zero or both signs is left alone.
+        """
+        dims = self._word_dims
+        mean = b.elementwise("divide", b.reduce("add", weight, dims), self._words)
+        largest = b.reduce("maximum", weight, dims)
+        smallest = b.elementwise(
+            "negate", b.reduce("maximum", b.elementwise("negate", weight), dims)
         )
-        doubled = b.elementwise("add", mean, mean)
-        is_typical = b.compare("GT", b.elementwise("multiply", doubled, doubled), mean_square)
-        return b.select(is_typical, mean, 0)
+        low = b.elementwise("multiply", b.elementwise("minimum", largest, 0), 2)
+        high = b.elementwise("multiply", b.elementwise("maximum", smallest, 0), 2)
+        centre = b.create("stablehlo.clamp", [low, mean, high], [mean.type]).result
+        return b.select(b.compare("LT", b.elementwise("abs", centre), math.inf), centre, 0)
+
+
+def _outside_loops(b: Rewriter, value: Value, user: Op) -> Value:
+    """The same value before the loops that leave it unchanged. Moves the builder there."""
+    source, views = value, list[Op]()
+    found = value, user, list[Op]()
+    while True:
+        op, owner = source.producer, source.block.owner
+        if op and op.short_name in traits.SHAPE_OPS and not op.wall:
+            source = op.operand
+            views.append(op)
+        elif not op and isinstance(owner, While) and owner.is_invariant(source.index):
+            source = owner.operand_at(source.index)
+            found = source, owner, [*views]
+        else:
+            break
+    value, anchor, views = found
+    b.insert_before(anchor)
+    for view in reversed(views):
+        value = b.clone(view, [value]).result
+    return value
 
 
 def _extended(b: Rewriter, x: Value, dim: int, fill: float) -> Value:
