@@ -25,7 +25,7 @@ class RaiseRmsNorm(FormulaRecognizer[Guess]):
         """x is what is squared and then summed. The engine discards a wrong guess."""
         mean_square, epsilon = formulas.without_constant(anchor.operand, search.constants)
         for total in formulas.reductions_before(mean_square):
-            square = total.operand.producer
+            square = formulas.unconstrained(total.operand).producer
             if square and square.operands and square.operand.shape == total.operand.shape:
                 yield Guess(anchor, square.operand, total.dims, epsilon)
 

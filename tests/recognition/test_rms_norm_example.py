@@ -176,6 +176,15 @@ def test_each_device_has_a_composite_for_its_own_rows():
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+def test_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((8,), ("data",), axis_types=(AxisType.Explicit,))):
+        inputs = jax.device_put(arguments(), (P("data"), P("data"), P(), P()))
+        fast = shp.optimize(training(by_power), pipeline=PASS, fallback=False)
+        assert messages(fast.report(*inputs)) == BOTH
+        assert_close(fast(*inputs), in_float64(*inputs, True), BOUNDS["float32"])
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 def test_sharded_features_are_declined():
     report = shp.optimize(training(linen), pipeline=PASS).report(*sharded(P(None, None, "model")))
     assert messages(report) == ["a dimension that it reduces is sharded"]

@@ -1,5 +1,6 @@
 """What the author of a `FormulaRecognizer` needs. The names in `__all__` are public."""
 
+from stablehlo_passes.ir.sharding import unconstrained
 from stablehlo_passes.recognition.formulas.formula import Formula, Guess, parameter
 from stablehlo_passes.recognition.functions import Function, exp, rsqrt, sqrt, tanh
 from stablehlo_passes.recognition.neighborhood import reductions_before, without_constant
@@ -18,5 +19,6 @@ __all__ = [
     "rsqrt",
     "sqrt",
     "tanh",
+    "unconstrained",
     "without_constant",
 ]
