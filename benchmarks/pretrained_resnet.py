@@ -3,7 +3,8 @@
     pip install flax huggingface_hub safetensors scikit-image
     python -m benchmarks.pretrained_resnet [--weights model.safetensors]
 
-Fails if the rewritten bf16 logits are over 1.5 times as far from the f32 model's as the stock ones.
+Fails if the rewritten bf16 logits are over 1.5 times as far from the f32 model's as the stock ones,
+or if the pipeline `mixed` changes one of the f32 model's classes.
 """
 
 import argparse
@@ -73,6 +74,8 @@ def main() -> int:
         "shp.optimize": shp.optimize(apply, **options)(variables, images),
         "shp.freeze": shp.freeze(apply, variables, **options)(images),
     }
+    in_f32, options["pipeline"] = ResNet(dtype=jnp.float32).apply, "mixed"
+    variants["f32, mixed"] = shp.freeze(in_f32, variables, **options)(images)
     errors = {}
     for name, logits in variants.items():
         logits = np.asarray(logits, np.float32)
@@ -82,7 +85,9 @@ def main() -> int:
             f"{name:13} error {errors[name]:.5f}, {errors[name] / errors['jax.jit']:.2f}x stock; "
             f"same class for {agreeing} of {len(images)} ({jax.default_backend()})"
         )
-    return int(not all(error <= MAX_ERROR_RATIO * errors["jax.jit"] for error in errors.values()))
+    is_close = all(error <= MAX_ERROR_RATIO * errors["jax.jit"] for error in errors.values())
+    keeps_classes = np.array_equal(variants["f32, mixed"].argmax(1), reference.argmax(1))
+    return int(not (is_close and keeps_classes))
 
 
 if __name__ == "__main__":

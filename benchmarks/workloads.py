@@ -66,6 +66,7 @@ def training_step(
     moments: optax.OptState,
     inputs: Sequence[jax.Array],
     labels: jax.Array,
+    optimizer: optax.GradientTransformation = OPTIMIZER,
 ) -> tuple[Variables, optax.OptState, jax.Array]:
     def loss_of(params: Tree) -> tuple[jax.Array, Variables]:
         current, statistics = {**variables, "params": params}, {}
@@ -77,7 +78,7 @@ def training_step(
         return losses.mean(), statistics
 
     (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
-    updates, moments = OPTIMIZER.update(gradients, moments, variables["params"])
+    updates, moments = optimizer.update(gradients, moments, variables["params"])
     return (
         {"params": optax.apply_updates(variables["params"], updates), **statistics},
         moments,

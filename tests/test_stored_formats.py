@@ -101,3 +101,12 @@ def test_a_trial_s_verdict_of_version_1(tmp_path, monkeypatch):
     shutil.copy(STORED / "trial_1.json", tmp_path / "trials" / "key.json")
     outcome, detail = verdicts.load("key")
     assert outcome == "refused" and "No valid execution plans" in detail
+
+
+def test_a_report_of_version_2():
+    [entry] = shp.Report.from_json((STORED / "report_2.json").read_text()).entries
+    assert (entry.pass_name, entry.lowers_precision, entry.source.line) == (
+        "mixed-precision",
+        True,
+        2,
+    )

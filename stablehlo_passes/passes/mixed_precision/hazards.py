@@ -221,8 +221,9 @@ def _tests_for_equality(node: Node) -> bool:
 
 
 def _is_counted(test: Node) -> bool:
-    copies = downstream([test], lambda node: node.kind in ("convert", *traits.VIEWS))
-    return any(user.kind == "reduce" for node in copies for user in node.users)
+    """Whether something is divided by the number of elements that pass it."""
+    counts = downstream([test], lambda node: node.kind in ("convert", "reduce", *traits.VIEWS))
+    return any(x.kind == "divide" and x.inputs[1] is count for count in counts for x in count.users)
 
 
 def _breaks_a_tie(test: Node) -> bool:
