@@ -14,6 +14,7 @@ from stablehlo_passes.framework.running import run_pass
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module
 from stablehlo_passes.passes.canonicalize_convolutions import CanonicalizeConvolutions
+from stablehlo_passes.passes.chunk_cross_entropy import ChunkCrossEntropy
 from stablehlo_passes.passes.cudnn_attention import CudnnAttention
 from stablehlo_passes.passes.cudnn_batch_norm import CudnnBatchNorm
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
@@ -24,9 +25,13 @@ from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
 from stablehlo_passes.passes.pad_for_tensor_cores.pass_ import PadForTensorCores
 from stablehlo_passes.passes.raise_attention.pass_ import RaiseAttention
 from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
+from stablehlo_passes.passes.raise_cross_entropy.pass_ import RaiseCrossEntropy
+from stablehlo_passes.passes.recompute_activations import RecomputeActivations
 from stablehlo_passes.passes.scatter_to_select import ScatterToSelect
+from stablehlo_passes.passes.separate_products import SeparateProducts
 from stablehlo_passes.passes.simplify import Simplify
 from stablehlo_passes.passes.space_to_depth.pass_ import SpaceToDepth
+from stablehlo_passes.passes.unroll_depthwise import UnrollDepthwise
 from stablehlo_passes.recognition.recognizer import Recognizer
 
 _BUILT_IN: list[type[Pass]] = [
@@ -41,6 +46,11 @@ _BUILT_IN: list[type[Pass]] = [
     SpaceToDepth,
     PadForTensorCores,
     ScatterToSelect,
+    RaiseCrossEntropy,
+    ChunkCrossEntropy,
+    RecomputeActivations,
+    SeparateProducts,
+    UnrollDepthwise,
     RaiseBatchNorm,
     CudnnBatchNorm,
     ExpandCudnnCalls,
@@ -67,10 +77,14 @@ def default(target: Target) -> list[Pass]:
         *with_lowerings(RaiseAttention(only_profitable=True)),
         FoldIntoWeights(only_profitable=True),
         SpaceToDepth(only_profitable=True),
+        UnrollDepthwise(only_profitable=True),
         PadForTensorCores(only_profitable=True),
         ScatterToSelect(),
         FoldBf16Conversions(),
+        *with_lowerings(RaiseCrossEntropy(only_profitable=True)),
         fold_constants,
+        RecomputeActivations(min_elements=1 << 22),
+        SeparateProducts(),
     ]
 
 

@@ -7,6 +7,7 @@ pipeline, `tune`, `doctor`, and the expansion of calls for a CPU.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.backends.cudnn.attention.lowering import AttentionOnCudnn
 from stablehlo_passes.backends.cudnn.batch_norm.lowering import BatchNormOnCudnn
 from stablehlo_passes.backends.lowering import Expansion, Lowering
@@ -16,6 +17,7 @@ from stablehlo_passes.framework.trials import Sample
 LOWERINGS: Mapping[str, Sequence[type[Lowering[Any]]]] = {
     "attention": [AttentionOnCudnn],
     "batch_norm": [BatchNormOnCudnn],
+    "cross_entropy": [CrossEntropyInChunks],
 }
 
 _ALL = [lowering for each in LOWERINGS.values() for lowering in each]

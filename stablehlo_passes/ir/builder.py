@@ -203,6 +203,14 @@ class Builder:
     def _indices(self, starts: Sequence[Value | int]) -> list[Value]:
         return [x if isinstance(x, Value) else self.scalar(x, I32) for x in starts]
 
+    def concatenate(self, parts: Sequence[Value], dim: int) -> Value:
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        joined = parts[0].type.with_shape(shape)
+        return (
+            parts[0] if len(parts) == 1 else self._emit("concatenate", parts, joined, dimension=dim)
+        )
+
     def pad(
         self,
         x: Value,

@@ -145,12 +145,16 @@ def manual_computation(
     operands: Sequence[tuple[Value, Dims]],
     results: Sequence[tuple[TensorType, Dims]],
     body: BodyBuilder,
+    is_open: bool = False,
 ) -> Sequence[Value]:
-    """Build `body` on one device's shards of the operands."""
+    """Build `body` on one device's shards of the operands.
 
-    def names(axes: Sequence[MeshAxis]) -> str:
-        quoted = (str(mlir.StringAttr.get(axis.name, builder.module.context)) for axis in axes)
-        return f"{{{', '.join(quoted)}}}"
+    With `is_open`, XLA stays free to shard any dimension along the mesh's other axes.
+    """
+
+    def names(axes: Sequence[MeshAxis], is_open: bool = is_open) -> str:
+        quoted = [str(mlir.StringAttr.get(axis.name, builder.module.context)) for axis in axes]
+        return f"{{{', '.join(quoted + ['?'] * is_open)}}}"
 
     def per_value(values: Sequence[tuple[object, Dims]]) -> Assembly:
         each = (f"<{mesh.reference}, [{', '.join(map(names, dims))}]>" for _, dims in values)
@@ -159,7 +163,7 @@ def manual_computation(
     attrs = {
         "in_shardings": per_value(operands),
         "out_shardings": per_value(results),
-        "manual_axes": Assembly(f"#sdy<manual_axes{names(manual_axes)}>"),
+        "manual_axes": Assembly(f"#sdy<manual_axes{names(manual_axes, False)}>"),
     }
     values, types = [value for value, _ in operands], [tensor for tensor, _ in results]
     op = builder.create("sdy.manual_computation", values, types, attrs, regions=1)

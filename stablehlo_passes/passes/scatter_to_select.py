@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.rows import counts, index_components
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.ir import Builder, Value, walls
-from stablehlo_passes.ir.ops import Scatter, ShardingConstraint
+from stablehlo_passes.ir.ops import Scatter
 from stablehlo_passes.ir.sharding import only_places, unconstrained
-from stablehlo_passes.ir.types import I32, Array
+from stablehlo_passes.ir.types import I32
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class _Rows(NamedTuple):
 def _rows_of(op: Scatter, constants: ConstantValues) -> _Rows | None:
     """None unless each row gets one element."""
     (target, _, updates), dims = op.operands, op.dims
-    components = _index_components(op)
+    components = index_components(op)
     if not components or op.result.type != target.type or set(dims.indexed) - set(dims.collapsed):
         return None
     # A dimension of the indices picks the row if it is a batch dimension, or if one component of
@@ -80,7 +81,7 @@ def _rows_of(op: Scatter, constants: ConstantValues) -> _Rows | None:
         free = (
             d for d, n in enumerate(index.shape) if n == target.shape[dim] and d not in row_dims
         )
-        counted = next((d for d in free if array is not None and _counts(array, d)), None)
+        counted = next((d for d in free if array is not None and counts(array, d)), None)
         if counted is None:
             columns.append((dim, index))
         else:
@@ -91,26 +92,6 @@ def _rows_of(op: Scatter, constants: ConstantValues) -> _Rows | None:
     count = math.prod(target.shape[dim] for dim in rows.dims)
     is_whole = 0 < count * target.shape[rows.column] == target.type.size
     return rows if is_whole and updates.type.size == count else None
-
-
-def _index_components(op: Scatter) -> list[Value]:
-    """One value for each indexed dimension, or none if they can't be told apart."""
-    indices, dims = op.operands[1], op.dims
-    if len(dims.indexed) == 1:
-        return [indices]
-    joined = indices.producer
-    while joined and (joined.is_marker or isinstance(joined, ShardingConstraint)):
-        joined = joined.operand.producer
-    if joined is None or joined.short_name != "concatenate" or not joined.is_static:
-        return []
-    is_split = joined.attribute("dimension") == dims.index_vector and all(
-        part.shape[dims.index_vector] == 1 for part in joined.operands
-    )
-    return joined.operands if is_split else []
-
-
-def _counts(array: Array, dim: int) -> bool:
-    return bool((np.moveaxis(array, dim, -1) == np.arange(array.shape[dim])).all())
 
 
 def _as_select(op: Scatter, rows: _Rows, b: Builder) -> Value:

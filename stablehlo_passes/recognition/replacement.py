@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from stablehlo_passes.analysis.axes import Labelled, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.errors import decline_if_any
-from stablehlo_passes.ir import Op, Rewriter, Value, walls
+from stablehlo_passes.ir import Builder, Op, Rewriter, Value, walls
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.ir.types import F32, F64
@@ -17,6 +17,7 @@ class Replacement:
 
     def __init__(self, rewriter: Rewriter, anchor: Op) -> None:
         """The new ops take the anchor's location."""
+        self.builder: Builder = rewriter
         self.b = LabelledBuilder(rewriter)
         self.values: dict[Value, Value] = {}
         """Each matched value, with the one that will take its place."""

@@ -1,0 +1,25 @@
+"""Which values are computed at the same time, as far as the large kernels between them tell."""
+
+from stablehlo_passes.ir import Block, Op, Value
+from stablehlo_passes.ir.ops import Barrier, Composite, Convolution, CustomCall, Dot
+
+
+def stages_of(block: Block) -> dict[Op, int]:
+    """For each op, the most products, calls and loops on a path to its results.
+
+    A value that an op of a later stage uses must wait in memory, or be computed again.
+    """
+    stages: dict[Op, int] = {}
+    for op in block.ops:
+        operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
+        stages[op] = max((stage_of(x, stages) for x in operands), default=0) + _is_kernel(op)
+    return stages
+
+
+def stage_of(value: Value, stages: dict[Op, int]) -> int:
+    return stages.get(value.producer, 0) if value.producer else 0
+
+
+def _is_kernel(op: Op) -> bool:
+    is_control_flow = op.short_name in ("case", "if", "while", "sdy.manual_computation")
+    return is_control_flow or isinstance(op, Barrier | Composite | Convolution | CustomCall | Dot)

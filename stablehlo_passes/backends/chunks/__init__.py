@@ -1,0 +1,1 @@
+"""Runs the ops of a `RowPlan` on a part of the rows at a time, in plain StableHLO."""

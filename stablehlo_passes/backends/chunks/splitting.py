@@ -1,0 +1,125 @@
+"""Chooses the axis along which a product and its users are split, on one device or on a mesh."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.rows import Part, RowPlan, Rows, plan_rows
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
+from stablehlo_passes.backends.chunks.parts import PartBuilder
+from stablehlo_passes.composites.cross_entropy import Logits
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.ir import Builder, Value, sharding
+from stablehlo_passes.ir.ops import Reshape
+from stablehlo_passes.ir.sharding import Mesh, MeshAxis, shard_count
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """A plan that has been proved. With `axes`, it is for each device's shard of the tokens."""
+
+    logits: Logits
+    plan: RowPlan
+    chunks: int
+    mesh: Mesh | None = None
+    axes: tuple[MeshAxis, ...] = ()
+
+    @staticmethod
+    def of(logits: Logits, chunks: int, shardings: Shardings) -> "Splitting":
+        """Declines unless the ops can be split."""
+        found = shardings.of(logits.product.result)
+        mesh_axes = {dim: found.dims[dim] if found else () for dim in logits.token_dims}
+        sharded = {dim: axes for dim, axes in mesh_axes.items() if shard_count(axes) > 1}
+        if not found or not sharded:
+            return Splitting(logits, _best_plan(logits, chunks), chunks)
+        (dim, axes), *others = sharded.items()
+        if others or not all(axis.is_whole for axis in axes):
+            raise Declined("its tokens are sharded along several dimensions")
+        size = logits.product.result.shape[dim]
+        plans = _plans(logits, [rows for rows in _candidates(logits, [dim]) if rows.outer == 1])
+        for plan in plans:
+            parts = (part for step in plan.steps for part in step.results)
+            is_whole = all(
+                x.rows.count == plan.total and x.rows.outer == 1 for x in parts if x.rows
+            )
+            if is_whole and plan.total % shard_count(axes) == 0:
+                return Splitting(logits, plan, chunks, found.mesh, axes)
+        raise Declined(f"its {size} sharded rows are shifted, or are not evenly divided")
+
+    def build(self, b: Builder) -> Sequence[Value]:
+        """Gives what replaces the outputs."""
+        if self.mesh is None:
+            return in_chunks(b, self.plan, self.chunks)
+        # In a loop that XLA partitions, the devices would add up each chunk's gradient by itself.
+        plan, count = self.plan, shard_count(self.axes)
+        sums = [part for part in plan.outputs if part.rows is None]
+        results = [
+            (x.value.type, self._dims(x))
+            if x.rows
+            else (x.value.type.with_shape((count, *x.value.shape)), (self.axes, *self._dims(x)))
+            for x in plan.outputs
+        ]
+        operands = [(part.value, self._dims(part)) for part in plan.inputs]
+        values = sharding.manual_computation(
+            b,
+            self.mesh,
+            self.axes,
+            operands,
+            results,
+            lambda *shards: self._on_shard(b, shards),
+            is_open=True,
+        )
+        pairs = zip(values, plan.outputs, strict=True)
+        return [b.reduce("add", x, [0]) if part in sums else x for x, part in pairs]
+
+    def _dims(self, part: Part) -> sharding.Dims:
+        along = part.rows.dim if part.rows else None
+        return tuple(self.axes if dim == along else () for dim in range(part.value.rank))
+
+    def _on_shard(self, b: Builder, shards: Sequence[Value]) -> list[Value]:
+        """Builds the ops whole, only to plan them and to build them again in chunks."""
+        plan, start = self.plan, len(b.created)
+        builder = PartBuilder(b, plan, plan.total // shard_count(self.axes))
+        builder.keeps_constraints = False  # They name the axes that are manual here.
+        whole = builder.build(dict(zip(plan.inputs, shards, strict=True)))
+        local = self.logits.among(b.created[start:], whole)
+        results = in_chunks(b, _best_plan(local, self.chunks), self.chunks)
+        pairs = zip(results, plan.outputs, strict=True)
+        return [x if part.rows else b.reshape(x, (1, *x.shape)) for x, part in pairs]
+
+
+def _best_plan(logits: Logits, chunks: int) -> RowPlan:
+    """The one with the smallest chunks, and then with the fewest rows that are computed twice."""
+
+    def cost(plan: RowPlan) -> tuple[float, int]:
+        size = chunk_size(plan.total, chunks)
+        return round(size / plan.total * chunks, 1), -plan.total % size
+
+    return min(_plans(logits, list(_candidates(logits, logits.token_dims))), key=cost)
+
+
+def _plans(logits: Logits, candidates: Sequence[Rows]) -> list[RowPlan]:
+    plans, reasons, constants = [], [], ConstantValues()
+    for rows in candidates:
+        try:
+            plans.append(plan_rows(logits.ops, rows, logits.outputs, constants))
+        except Declined as reason:
+            reasons.append(reason)
+    if not plans:
+        raise reasons[0] if reasons else Declined("it has only one token")
+    return plans
+
+
+def _candidates(logits: Logits, dims: Sequence[int]) -> Iterator[Rows]:
+    """Each of those dimensions, and the parts into which a later reshape splits it."""
+    whole = logits.product.result.type
+    reshaped = (op.result.type for op in logits.ops if isinstance(op, Reshape))
+    shapes = [whole.shape, *(each.shape for each in reshaped if each.size == whole.size)]
+    found = (
+        Rows(dim, 0, size).reshaped(shape, whole.shape)
+        for shape in shapes
+        for dim, size in enumerate(shape)
+        if size > 1
+    )
+    return (rows for rows in dict.fromkeys(found) if rows and rows.dim in dims)

@@ -1,0 +1,28 @@
+"""Compute logits, their loss and their gradients over chunks of tokens.
+
+The whole logits then never exist. The weight's gradient is added up in f32. On a mesh, each device
+goes through its own tokens, and the devices add up their gradients once.
+"""
+
+from dataclasses import dataclass
+
+from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
+from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.simplification.simplifier import simplify
+
+
+@dataclass(frozen=True)
+class ChunkCrossEntropy(Pass):
+    """Compute logits, their loss and their gradients over chunks of tokens."""
+
+    name = CrossEntropyInChunks.pass_name
+    exact = False
+    lowers = "raise-cross-entropy"
+
+    chunks: int = option(0, "how many; 0 is one for 2,048 tokens, and at least four", minimum=0)
+
+    def run(self, context: PassContext) -> None:
+        lowering = CrossEntropyInChunks(context, self.chunks)
+        if lowering.composites():
+            lowering.run()
+            simplify(context.rewriter)  # So that a second run changes nothing.

@@ -1,0 +1,1 @@
+"""The pass `raise-cross-entropy`. Start reading at `pass_.py`."""

@@ -1,0 +1,79 @@
+"""Find a product, its softmax cross-entropy and their gradients, and make one composite of them.
+
+No formula is matched. The composite takes every op that reads the logits, once it is proved that
+those treat each token by itself. So any loss of that kind is found, in any spelling.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stablehlo_passes.backends import lowerings
+from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
+from stablehlo_passes.backends.chunks.parts import CHUNKED
+from stablehlo_passes.composites import cross_entropy
+from stablehlo_passes.composites.cross_entropy import Logits
+from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import Tuning, option
+from stablehlo_passes.ir import Op, walls
+from stablehlo_passes.ir.ops import Dot
+from stablehlo_passes.ir.ordering import early_users
+from stablehlo_passes.passes.raise_cross_entropy.region import Readers
+from stablehlo_passes.recognition.recognizer import Recognizer, Search
+from stablehlo_passes.recognition.replacement import Replacement
+
+Guess = tuple[Readers, int]
+"""With the position of the weight among the product's operands."""
+
+_FEWEST_BYTES = 1 << 27
+_MOST_PADDING = 1.25
+
+
+@dataclass(frozen=True)
+class RaiseCrossEntropy(Recognizer[Guess, Logits]):
+    """Find a product, its softmax cross-entropy and their gradients, and make a composite."""
+
+    name = "raise-cross-entropy"
+    kind = "cross_entropy"
+    anchors = ("dot_general",)
+    tuned_by = Tuning([{"only_profitable": False}])
+
+    only_profitable: bool = option(
+        False, "raise only where chunks save a tenth of the memory for under 1% of the time"
+    )
+
+    def guesses(self, anchor: Op, search: Search) -> Iterator[Guess]:
+        assert isinstance(anchor, Dot)
+        if anchor.dims.lhs_batch or anchor.attribute(CHUNKED) or not anchor.result.type.size:
+            return
+        if self.only_profitable and anchor.result.type.nbytes < _FEWEST_BYTES:
+            return
+        readers = Readers(anchor)
+        if (words := readers.words_in_softmax()) and readers.looks_like_a_loss():
+            free = anchor.dims.lhs_free(anchor.lhs.rank), anchor.dims.rhs_free(anchor.rhs.rank)
+            for position in (1, 0):
+                columns = math.prod(anchor.operands[position].shape[dim] for dim in free[position])
+                if 1 < words <= columns <= _MOST_PADDING * words:
+                    yield readers, position
+
+    def match(self, guess: Guess, search: Search) -> Logits:
+        readers, position = guess
+        logits = readers.logits(position)
+        decline_if_any(walls.reasons(logits.ops))
+        form, target = (logits, search.shardings), search.context.target
+        if self.only_profitable:
+            decline_if_any(lowerings.obstacles_to_a_gain(self.kind, form, target))
+        else:
+            decline_if_any(CrossEntropyInChunks.obstacles(form, target))
+        return logits
+
+    def emit(self, match: Logits, replacement: Replacement) -> Sequence[str]:
+        last = match.ops[-1]
+        early = early_users(match.outputs, last, needed=(), ignored=set(match.ops))
+        if early is None:
+            raise Declined("an op with a side effect reads the loss before the gradient is done")
+        replacement.insert_before_first([last])
+        results = cross_entropy.emit(replacement.builder, match)
+        replacement.values.update(zip(match.outputs, results, strict=True))
+        replacement.postpone(early, until=last)
+        return [str(match)]

@@ -1,0 +1,110 @@
+"""Finds the ops that read a product's logits, or something as large that is made from them."""
+
+from collections.abc import Iterable
+
+from stablehlo_passes.composites.cross_entropy import Logits
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.ir import Op, Value, traits
+from stablehlo_passes.ir.effects import is_pure
+from stablehlo_passes.ir.ops import Dot, Reduce
+from stablehlo_passes.ir.ordering import in_block_order
+
+_MOST_OPS = 500
+"""A loss has a few dozen. The bound keeps the search from running through a whole model."""
+
+
+class Readers:
+    """The search ends at results that are small, as a loss is, and at other products."""
+
+    def __init__(self, product: Dot) -> None:
+        self.product = product
+        self.ops: dict[Op, None] = {product: None}
+        self.escapes: list[Op] = []
+        """Those that take such a value elsewhere: a return, a loop, a call and so on."""
+        pending, block = [product.result], product.block
+        while pending and len(self.ops) < _MOST_OPS:
+            for op in pending.pop().users:
+                if op.block != block or not op.results or not is_pure(op) or not op.is_static:
+                    self.escapes.append(op)
+                elif op not in self.ops:
+                    self.ops[op] = None
+                    pending += () if isinstance(op, Dot) else filter(self._is_large, op.results)
+        self.is_complete = not pending
+
+    def _is_large(self, value: Value) -> bool:
+        return 4 * value.type.size > self.product.result.type.size
+
+    def words_in_softmax(self) -> int | None:
+        """How many exponentials are added up at a time."""
+        for op in self.ops:
+            if isinstance(op, Reduce) and op.combiner == "add" and _is_exponential(op.operand):
+                return op.operand.type.size // op.result.type.size
+        return None
+
+    def looks_like_a_loss(self) -> bool:
+        """Whether it takes a logarithm of a sum, or a product is the gradient of this one.
+
+        Attention and routers have softmaxes too.
+        """
+        sums = (op.result for op in self.ops if isinstance(op, Reduce))
+        later = (op for op in self.ops if isinstance(op, Dot) and op is not self.product)
+        own = set(map(_source, self.product.operands))
+        return any(map(_is_logged, sums)) or any(
+            not own.isdisjoint(map(_source, op.operands)) for op in later
+        )
+
+    def logits(self, weight_position: int) -> Logits:
+        """With the small ops that lead from one reader to another."""
+        if self.escapes or not self.is_complete:
+            user = self.escapes[0].short_name if self.escapes else "too many ops"
+            use = "are returned" if user.endswith("return") else f"are also used by {user}"
+            raise Declined(f"the logits, or values as large that come from them, {use}")
+        ops = sorted(self._with_ops_between(), key=in_block_order)
+        inside = set(ops)
+        outputs = [x for op in ops for x in op.results if not inside.issuperset(x.users)]
+        return Logits(ops, outputs, weight_position)
+
+    def _with_ops_between(self) -> set[Op]:
+        before, pending = set(self.ops), list(self.ops)
+        while pending:
+            op = pending.pop()
+            for producer in _producers(x for user in (op, *op.nested_ops()) for x in user.operands):
+                is_later = producer.block == op.block and self.product.precedes(producer)
+                if is_later and producer not in before:
+                    before.add(producer)
+                    pending.append(producer)
+        found = set(self.ops)
+        for op in sorted(before - found, key=in_block_order):
+            operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
+            if not found.isdisjoint(_producers(operands)):
+                if not is_pure(op) or not op.is_static:
+                    raise Declined(f"{op.short_name} stands between the logits and their gradient")
+                found.add(op)
+        return found
+
+
+def _producers(values: Iterable[Value]) -> Iterable[Op]:
+    return filter(None, (value.producer for value in values))
+
+
+def _source(value: Value) -> Value:
+    """What it is a copy of, perhaps in another type or padded."""
+    while (op := value.producer) and op.short_name in (*traits.VIEWS, "convert", "pad", "slice"):
+        value = op.operand
+    return value
+
+
+def _is_exponential(value: Value) -> bool:
+    op = _source(value).producer
+    return op is not None and op.short_name in ("exponential", "exp2")
+
+
+def _is_logged(total: Value) -> bool:
+    pending = [total]
+    while pending:
+        for op in pending.pop().users:
+            if op.short_name in ("log", "log_plus_one", "log2"):
+                return True
+            if op.short_name in (*traits.VIEWS, "abs", "convert"):
+                pending.append(op.result)
+    return False

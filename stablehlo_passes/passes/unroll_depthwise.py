@@ -1,0 +1,117 @@
+"""Write a small depthwise convolution as a sum of shifted products.
+
+    y[i, c] = sum over taps t of  x[stride * i + t, c] * w[t, c]
+
+It has too little arithmetic for tensor cores, and its time is that of reading x and writing y. As
+a call of cuDNN it also forces the activations before and after it, and any uneven padding, into
+kernels of their own. As elementwise ops, XLA fuses all of those into one. The sum is in f32.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.ir import Builder, Value, sharding, traits
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Convolution, Elementwise
+from stablehlo_passes.ir.types import F32, HALF_TYPES
+
+_MOST_TAPS = 49
+_MOST_READS = 9
+"""Of each input. Up to that, an H100's cores keep up with its memory."""
+
+
+@dataclass(frozen=True)
+class UnrollDepthwise(Pass):
+    """Write a small depthwise convolution as elementwise ops, which fuse with its neighbours."""
+
+    name = "unroll-depthwise"
+    exact = False
+    tuned_by = Tuning([{"only_profitable": False}])
+
+    only_profitable: bool = option(
+        False, "only between elementwise ops, and where each input is read at most nine times"
+    )
+
+    def run(self, context: PassContext) -> None:
+        # Shardings are known only for the original values, so every decision comes first.
+        shardings, chosen = Shardings(context.module), []
+        for op in ops_outside_own_decompositions(context.module):
+            if isinstance(op, Convolution) and op.rhs.is_static and _is_depthwise(op):
+                with context.attempt(op):
+                    self._require_support(op, shardings)
+                    chosen.append(op)
+        for op in chosen:
+            if not op.is_erased:
+                with context.attempt(op):
+                    taps = "x".join(map(str, _taps(op)))
+                    context.rewritten(f"unrolled a {taps} depthwise convolution", op.source)
+                    context.rewriter.replace(op, _unrolled(op, context.rewriter))
+
+    def _require_support(self, conv: Convolution, shardings: Shardings) -> None:
+        conv.require_static()
+        conv.require_no_wall()
+        window, taps = conv.window, math.prod(_taps(conv))
+        if any(x.dtype not in (*HALF_TYPES, F32) for x in (*conv.operands, conv.result)):
+            raise Declined("only f16, bf16 and f32 are unrolled")
+        if max(window.lhs_dilation, default=1) > 1 or any(window.reversal):
+            raise Declined("the convolution is transposed")
+        if not 0 < taps <= _MOST_TAPS or not conv.result.type.size:
+            raise Declined(f"the filter has {taps} taps")
+        if shardings.splits(conv.lhs, conv.dims.input_spatial):
+            raise Declined("shifting a sharded image would add communication")
+        if self.only_profitable:
+            if (reads := taps / math.prod(window.strides)) > _MOST_READS:
+                raise Declined(f"each input would be read {reads:.0f} times, and cuDNN is faster")
+            if not _has_elementwise_neighbour(conv):
+                raise Declined("no elementwise op beside it would fuse with it")
+
+
+def _is_depthwise(conv: Convolution) -> bool:
+    dims, shape = conv.dims, conv.rhs.shape
+    return shape[dims.kernel_input] == 1 < conv.feature_groups == shape[dims.kernel_output]
+
+
+def _taps(conv: Convolution) -> list[int]:
+    return [conv.rhs.shape[dim] for dim in conv.dims.kernel_spatial]
+
+
+def _has_elementwise_neighbour(conv: Convolution) -> bool:
+    before = conv.lhs
+    while (op := before.producer) and op.short_name in traits.VIEWS:
+        before = op.operand
+    after = (use.op for use in sharding.final_uses(conv.result))
+    return any(isinstance(x, Elementwise) or (x and x.short_name == "pad") for x in (op, *after))
+
+
+def _unrolled(conv: Convolution, b: Builder) -> Value:
+    dims, window, result = conv.dims, conv.window, conv.result.type
+    # Both operands get the result's order of dimensions.
+    places = (dims.output_batch, dims.output_feature, *dims.output_spatial)
+
+    def in_order(batch: int, feature: int, spatial: Sequence[int]) -> list[int]:
+        return [each for _, each in sorted(zip(places, (batch, feature, *spatial), strict=True))]
+
+    x = b.transpose(conv.lhs, in_order(dims.input_batch, dims.input_feature, dims.input_spatial))
+    w = b.transpose(conv.rhs, in_order(dims.kernel_input, dims.kernel_output, dims.kernel_spatial))
+    low, high = (in_order(0, 0, [pair[side] for pair in window.padding]) for side in (0, 1))
+    x, w = b.pad(x, low, high), b.convert(w, F32)
+    strides, channels = in_order(1, 1, window.strides), result.shape[dims.output_feature]
+
+    total = None
+    for tap in itertools.product(*map(range, _taps(conv))):
+        starts = in_order(0, 0, [t * d for t, d in zip(tap, window.rhs_dilation, strict=True)])
+        limits = [
+            s + (n - 1) * step + 1 for s, n, step in zip(starts, result.shape, strides, strict=True)
+        ]
+        shifted = b.convert(b.slice(x, starts, limits, strides), F32)
+        weight = b.slice(w, in_order(0, 0, tap), in_order(1, channels, [t + 1 for t in tap]))
+        weight = b.broadcast(b.reshape(weight, [channels]), result.shape, [dims.output_feature])
+        term = b.elementwise("multiply", shifted, weight)
+        total = b.elementwise("add", total, term) if total else term
+    assert total is not None
+    return b.convert(total, result.dtype)
