@@ -18,15 +18,19 @@ from stablehlo_passes.passes.chunk_cross_entropy import ChunkCrossEntropy
 from stablehlo_passes.passes.cudnn_attention import CudnnAttention
 from stablehlo_passes.passes.cudnn_batch_norm import CudnnBatchNorm
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
+from stablehlo_passes.passes.flatten_biases import FlattenBiases
 from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
 from stablehlo_passes.passes.fold_constants.pass_ import FoldConstants
+from stablehlo_passes.passes.fold_gates import FoldGates
 from stablehlo_passes.passes.fold_into_weights.pass_ import FoldIntoWeights
 from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
 from stablehlo_passes.passes.pad_for_tensor_cores.pass_ import PadForTensorCores
 from stablehlo_passes.passes.raise_attention.pass_ import RaiseAttention
 from stablehlo_passes.passes.raise_batch_norm.pass_ import RaiseBatchNorm
 from stablehlo_passes.passes.raise_cross_entropy.pass_ import RaiseCrossEntropy
+from stablehlo_passes.passes.read_cache_in_place import ReadCacheInPlace
 from stablehlo_passes.passes.recompute_activations import RecomputeActivations
+from stablehlo_passes.passes.reverse_transposed_filters import ReverseTransposedFilters
 from stablehlo_passes.passes.scatter_to_select import ScatterToSelect
 from stablehlo_passes.passes.separate_products import SeparateProducts
 from stablehlo_passes.passes.simplify import Simplify
@@ -50,7 +54,11 @@ _BUILT_IN: list[type[Pass]] = [
     ChunkCrossEntropy,
     RecomputeActivations,
     SeparateProducts,
+    FlattenBiases,
+    FoldGates,
     UnrollDepthwise,
+    ReverseTransposedFilters,
+    ReadCacheInPlace,
     RaiseBatchNorm,
     CudnnBatchNorm,
     ExpandCudnnCalls,
@@ -78,12 +86,16 @@ def default(target: Target) -> list[Pass]:
         FoldIntoWeights(only_profitable=True),
         SpaceToDepth(only_profitable=True),
         UnrollDepthwise(only_profitable=True),
+        FoldGates(),
         PadForTensorCores(only_profitable=True),
         ScatterToSelect(),
         FoldBf16Conversions(),
         *with_lowerings(RaiseCrossEntropy(only_profitable=True)),
         fold_constants,
+        ReverseTransposedFilters(),
+        ReadCacheInPlace(min_bytes=1 << 24),
         RecomputeActivations(min_elements=1 << 22),
+        FlattenBiases(),
         SeparateProducts(),
     ]
 

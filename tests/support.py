@@ -32,6 +32,16 @@ def run(text, *arguments, platform="cpu"):
     return execute(reading.read(text), flat, platform)
 
 
+def in_float64(function, *arguments):
+    """The function's results, for floats that are widened to f64."""
+
+    def widen(x):
+        return np.asarray(x).astype(np.float64) if x.dtype in (np.float32, types.BF16) else x
+
+    with jax.enable_x64(True):
+        return jax.device_get(jax.jit(function)(*jax.tree.map(widen, arguments)))
+
+
 def relative_error(actual, expected):
     """The norm of the difference over the norm of `expected`."""
     actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))

@@ -31,6 +31,8 @@ from stablehlo_passes.ir.ops import (
 )
 from stablehlo_passes.ir.types import Array
 
+_MOST_SMALL_OPS = 8
+
 Labels = list[Hashable]
 """One for each dimension of a tensor. Equal labels in one op are one axis."""
 
@@ -86,7 +88,7 @@ class Step:
 
     @property
     def is_sum(self) -> bool:
-        return self.results[0].rows is None
+        return self.results[0].rows is None and any(part.rows for part in self.operands)
 
 
 @dataclass
@@ -146,15 +148,27 @@ class _Planner:
 
     def _step_providing(self, part: Part) -> Step | None:
         op, rows = part.value.producer, part.rows
-        if op is None or rows is None or 2 * part.value.type.size < self._size:
-            return None
-        is_cheap = isinstance(op, Broadcast | Elementwise | Iota | Reshape | Transpose)
-        if not (is_cheap or isinstance(op, ShardingConstraint)) or not op.is_static or op.wall:
+        if isinstance(op, Transpose) and op.is_static and not op.wall:
+            # A product reads its operand in any order, but one that enters a loop would be copied.
+            return (
+                self.step_giving(op, rows) if rows else Step(op, [Part(op.operand, None)], [part])
+            )
+        if op is None or rows is None or not self._is_from_large(part.value):
             return None
         try:
             return self.step_giving(op, rows)
         except Declined:
             return None
+
+    def _is_from_large(self, value: Value) -> bool:
+        """Whether cheap ops make it, and it or a value shortly before is about as large."""
+        values = {value}
+        for _ in range(_MOST_SMALL_OPS):
+            ops = [x.producer for x in values if x.producer and _is_cheap(x.producer)]
+            if any(2 * op.result.type.size >= self._size for op in ops):
+                return True
+            values = {x for op in ops for x in op.operands}
+        return False
 
     def step_giving(self, op: Op, rows: Rows) -> Step:
         if isinstance(op, Reshape):
@@ -163,8 +177,12 @@ class _Planner:
             return Step(op, [Part(op.operand, before)], [Part(op.result, rows)])
         if isinstance(op, Iota) and op.dim == rows.dim:
             raise _mixes_rows(op)
-        operands, results = _labels(op)
-        return _step_along(op, results[0][rows.dim], rows, operands, results)
+        if isinstance(op, Pad):
+            before = self._moved(op, rows, backward=True)
+            return Step(
+                op, [Part(op.operand, before), Part(op.fill, None)], [Part(op.result, rows)]
+            )
+        return self._labelled_step(op, len(op.operands), rows)
 
     def step_taking(self, op: Op) -> Step:
         found = [(n, self.traced[x]) for n, x in enumerate(op.operands) if x in self.traced]
@@ -179,18 +197,22 @@ class _Planner:
         if isinstance(op, Slice | Pad) and position == 0 and op.result.rank:
             others = [Part(x, None) for x in op.operands[1:]]
             return Step(op, [Part(value, rows), *others], [Part(op.result, self._moved(op, rows))])
+        return self._labelled_step(op, position, rows)
 
+    def _labelled_step(self, op: Op, position: int, rows: Rows) -> Step:
+        """The rows are those of the value at that position among the operands and the results."""
         operands, results = _labels(op)
         counted = self._count_rows(op, operands, results)
-        step = _step_along(op, operands[position][rows.dim], rows, operands, results)
+        step = _step_along(op, [*operands, *results][position][rows.dim], rows, operands, results)
         if step.is_sum and not (isinstance(op, Dot) or self._is_plain_sum(op)):
             raise _mixes_rows(op)
-        if isinstance(op, Scatter) and any(part.rows is None for part in step.operands):
+        # A scatter's updates and target must both have the rows, though its indices need not.
+        if isinstance(op, Scatter) and not (step.operands[0].rows and step.operands[-1].rows):
             raise _mixes_rows(op)
-        target = step.operands[0].rows
+        target = step.operands[0].rows if counted else None
         return replace(step, counted=counted.get(target.dim) if target else None)
 
-    def _moved(self, op: Slice | Pad, rows: Rows) -> Rows:
+    def _moved(self, op: Slice | Pad, rows: Rows, backward: bool = False) -> Rows:
         """Dropping the last token, and padding its gradient again, only changes the range."""
         dim = rows.dim
         if isinstance(op, Slice):
@@ -199,8 +221,8 @@ class _Planner:
             low, is_dense = op.low[dim], not op.interior[dim]
         if is_dense and not low and op.result.shape[dim] == op.operand.shape[dim]:
             return rows
-        start = rows.start - low
-        moved = replace(rows, start=start, stop=start + op.result.shape[dim])
+        start, value = (rows.start + low, op.operand) if backward else (rows.start - low, op.result)
+        moved = replace(rows, start=start, stop=start + value.shape[dim])
         is_inside = 0 <= moved.start < moved.stop <= self.plan.total
         if not (is_dense and is_inside and rows.outer == rows.inner == 1):
             raise _mixes_rows(op)
@@ -217,7 +239,7 @@ class _Planner:
         Labels it so, and gives the component of the index for each such dimension.
         """
         counted: dict[int, int] = {}
-        if not isinstance(op, Gather | Scatter):
+        if not isinstance(op, Gather | Scatter) or len(op.dims.indexed) == 1:
             return counted
         pairs = zip(op.dims.indexed, index_components(op), strict=False)
         for component, (dim, index) in enumerate(pairs):
@@ -229,6 +251,11 @@ class _Planner:
         if isinstance(op, Scatter):
             results[0] = operands[0]
         return counted
+
+
+def _is_cheap(op: Op) -> bool:
+    kinds = Broadcast | Elementwise | Iota | Pad | Reduce | Reshape | Scatter | ShardingConstraint
+    return isinstance(op, kinds) and len(op.results) == 1 and op.is_static and not op.wall
 
 
 def _step_along(
@@ -291,7 +318,14 @@ def _labels_of_indexing(op: Gather | Scatter) -> tuple[list[Labels], list[Labels
         target[dim] = index[along]
     picks = (label for dim, label in enumerate(index) if dim != dims.index_vector)
     picked = op.result if isinstance(op, Gather) else op.operands[2]
-    labels = [object() if dim in dims.window else next(picks) for dim in range(picked.rank)]
+    windowed = (d for d in range(len(target)) if d not in dims.collapsed + dims.operand_batch)
+    spans = iter(
+        target[dim]
+        if dim not in dims.indexed and picked.shape[along] == op.operand.shape[dim]
+        else object()
+        for dim, along in zip(windowed, dims.window, strict=True)
+    )
+    labels = [next(spans if dim in dims.window else picks) for dim in range(picked.rank)]
     if isinstance(op, Gather):
         return [target, index], [labels]
     return [target, index, labels], [target]

@@ -254,7 +254,10 @@ class Builder:
         self.fill_region(op, 0, [init.type] * 2, lambda a, b: [self.elementwise(combiner, a, b)])
         return op.result
 
-    def dot(self, lhs: Value, rhs: Value, dims: DotDims, dtype: DType) -> Value:
+    def dot(
+        self, lhs: Value, rhs: Value, dims: DotDims, dtype: DType, precision_of: Op | None = None
+    ) -> Value:
+        asked = precision_of.opaque_attributes().get("precision_config") if precision_of else None
         shape = [lhs.shape[dim] for dim in dims.lhs_batch + dims.lhs_free(lhs.rank)]
         shape += [rhs.shape[dim] for dim in dims.rhs_free(rhs.rank)]
         return self._emit(
@@ -262,6 +265,7 @@ class Builder:
             [lhs, rhs],
             TensorType(tuple(shape), dtype),
             dot_dimension_numbers=dims.to_attribute(self.module.context),
+            **({} if asked is None else {"precision_config": asked}),
         )
 
     def convolution_like(
@@ -290,6 +294,11 @@ class Builder:
         return self.clone(model, [lhs, rhs], [result], attrs).result
 
     # Control flow and functions.
+
+    def barrier(self, *values: Value, attrs: Mapping[str, Any] | None = None) -> Sequence[Value]:
+        """The same values, of which XLA then knows nothing."""
+        types = [value.type for value in values]
+        return self.create("stablehlo.optimization_barrier", values, types, attrs).results
 
     def if_else(
         self,

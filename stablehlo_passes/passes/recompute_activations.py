@@ -16,9 +16,9 @@ from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir import Op, Rewriter, Value, walls
 from stablehlo_passes.ir.effects import OWN_PREFIX, ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
-from stablehlo_passes.ir.ops import Barrier, Broadcast, Constant, Convolution, Dot, Elementwise
+from stablehlo_passes.ir.ops import Barrier, Broadcast, Constant, Elementwise, Product
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.ir.sharding import only_places, unconstrained
+from stablehlo_passes.ir.sharding import final_uses, only_places, unconstrained
 from stablehlo_passes.ir.types import is_float
 
 _MARK = f"{OWN_PREFIX}recomputes"
@@ -40,12 +40,11 @@ class RecomputeActivations(Pass):
 
     def run(self, context: PassContext) -> None:
         simplify(context.rewriter)
-        anchors = (*_COSTLY, "multiply") if self.outputs else _COSTLY
         stages: dict[Op, int] = {}
         seen: set[Op] = set()
         chains = []
         for op in ops_outside_own_decompositions(context.module):
-            if op.short_name in anchors and op not in seen and self._is_large(op):
+            if op not in seen and self._is_anchor(op):
                 if op not in stages:
                     stages |= stages_of(op.block)
                 chain = _Chain(op, stages, self.outputs)
@@ -59,8 +58,14 @@ class RecomputeActivations(Pass):
                 context.rewritten(message, chain.anchor.source)
                 chain.recompute(context.rewriter)
 
-    def _is_large(self, op: Op) -> bool:
-        return op.is_static and op.result.type.size >= max(self.min_elements, 2)
+    def _is_anchor(self, op: Op) -> bool:
+        if op.short_name not in _COSTLY and not (self.outputs and isinstance(op, Elementwise)):
+            return False
+        is_large = op.is_static and op.result.type.size >= max(self.min_elements, 2)
+        uses = final_uses(op.result)
+        return is_large and (
+            op.short_name in _COSTLY or any(isinstance(x.op, Product) for x in uses)
+        )
 
 
 class _Chain:
@@ -108,9 +113,9 @@ class _Chain:
     def _late_uses(self, op: Op, with_outputs: bool) -> Iterator[Use]:
         """A product of the next stage is the forward pass's. Only its gradient comes later."""
         uses = [use for use in op.result.uses if use.op.block == op.block]
-        feeds_product = any(isinstance(use.op, Dot | Convolution) for use in uses)
+        feeds_product = any(isinstance(use.op, Product) for use in uses)
         for use in uses if with_outputs or not feeds_product else ():
-            is_product = isinstance(use.op, Dot | Convolution)
+            is_product = isinstance(use.op, Product)
             if self._stages[use.op] > self._stage + is_product and (
                 is_product or isinstance(use.op, Elementwise)
             ):
@@ -149,10 +154,7 @@ class _Chain:
         b.insert_before(first)
         b.locate_at(self.anchor)
         inputs = self._inputs
-        barrier = b.create(
-            "stablehlo.optimization_barrier", inputs, [x.type for x in inputs], {_MARK: True}
-        )
-        copies = dict(zip(inputs, barrier.results, strict=True))
+        copies = dict(zip(inputs, b.barrier(*inputs, attrs={_MARK: True}), strict=True))
         for op in self.needed:
             copies[op.result] = b.clone(op, [copies.get(x, x) for x in op.operands]).result
         for value, late in self._late.items():

@@ -11,6 +11,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.ir import Block, Value, traits
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -28,31 +30,40 @@ class SeparateProducts(Pass):
     min_operations: float = option(2e9, "leave smaller products to be merged", minimum=0)
 
     def run(self, context: PassContext) -> None:
-        sharing: dict[tuple[Block, Value, int], list[Dot]] = defaultdict(list)
+        sharing: dict[tuple[Block, Value, int], dict[Dot, int]] = defaultdict(dict)
         for op in ops_outside_own_decompositions(context.module):
             if isinstance(op, Dot) and op.is_static and self._is_large(op, context):
-                for operand, dims in zip(op.operands, op.contracted_dims, strict=True):
-                    sharing[op.block, _source(operand), _size(operand, dims)].append(op)
+                for position, operand in enumerate(op.operands):
+                    depth = _size(operand, op.contracted_dims[position])
+                    sharing[op.block, _source(operand), depth][op] = position
 
-        separate = (op for group in sharing.values() for op in group[1:] if op is not group[0])
-        for op in dict.fromkeys(separate):
+        # Shardings are known only for the original values, so every decision comes first.
+        shardings, chosen = Shardings(context.module), dict[Dot, None]()
+        for op, position in (each for group in sharing.values() for each in [*group.items()][1:]):
             with context.attempt(op):
                 op.require_no_wall()
-                b, operands = context.rewriter, op.operands
-                barrier = b.create(
-                    "stablehlo.optimization_barrier", operands, [x.type for x in operands]
-                )
-                for position, result in enumerate(barrier.results):
-                    b.set_operand(op, position, result)
-                context.rewritten(
-                    "kept a product apart from another of the same operand", op.source
-                )
+                if _is_gathered(op, position, shardings):
+                    raise Declined("the devices would gather the shared operand for each product")
+                chosen[op] = None
+        for op in chosen:
+            with context.attempt(op):
+                for position, hidden in enumerate(context.rewriter.barrier(*op.operands)):
+                    context.rewriter.set_operand(op, position, hidden)
+                context.rewritten("kept a product apart from another of its operand", op.source)
 
     def _is_large(self, op: Dot, context: PassContext) -> bool:
         operations = 2 * op.result.type.size * _size(op.lhs, op.dims.lhs_contracting)
         return (
             not op.dims.lhs_batch and operations >= self.min_operations * context.module.partitions
         )
+
+
+def _is_gathered(op: Dot, position: int, shardings: Shardings) -> bool:
+    """Whether XLA may have to reshard that operand before it can multiply."""
+    sides = list(zip(op.operands, op.contracted_dims, strict=True))
+    summed = [shardings.axes(x, dims) for x, dims in sides]
+    kept = [shardings.axes(x, set(range(x.rank)) - set(dims)) for x, dims in sides]
+    return bool(summed[position] - summed[1 - position] or kept[0] & kept[1])
 
 
 def _size(value: Value, dims: Dims) -> int:

@@ -13,9 +13,9 @@ def chunk_size(total: int, chunks: int) -> int:
     return -(-total // chunks)
 
 
-def in_chunks(b: Builder, plan: RowPlan, chunks: int) -> list[Value]:
-    """Gives the plan's outputs."""
-    loop = _Loop(b, plan, chunk_size(plan.total, chunks))
+def in_chunks(b: Builder, plan: RowPlan, size: int) -> list[Value]:
+    """Gives the plan's outputs. Each chunk has `size` rows."""
+    loop = _Loop(b, plan, size)
     # The first chunk starts the sums, which saves filling them with zeros and reading those.
     first = loop.first_chunk()
     _, *carried = b.while_loop(

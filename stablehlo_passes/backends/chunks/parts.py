@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from stablehlo_passes.analysis.rows import Part, RowPlan, Rows, Step
 from stablehlo_passes.ir import Builder, TensorType, Value
@@ -55,7 +56,9 @@ class PartBuilder:
                 types = [op.result.type.with_dtype(F32)]
         if isinstance(op, Gather | Scatter) and step.counted is not None:
             operands[1] = self._renumbered(operands[1], op, step)
-        attrs = {CHUNKED: True} if self._window and isinstance(op, Dot) else {}
+        attrs: dict[str, Any] = {CHUNKED: True} if self._window and isinstance(op, Dot) else {}
+        if isinstance(op, Gather):
+            attrs["slice_sizes"] = tuple(map(min, op.slice_sizes, operands[0].shape))
         return list(b.clone(op, operands, types, attrs).results)
 
     def _type_of(self, part: Part) -> TensorType:

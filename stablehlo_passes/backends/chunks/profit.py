@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.backends.chunks.splitting import sharded_tokens
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Compare, Convolution, CustomCall, Dot, While
@@ -20,8 +21,7 @@ _SECONDS_PER_CHUNK = 20e-6
 
 
 def local_tokens(logits: Logits, shardings: Shardings) -> int:
-    found = shardings.of(logits.product.result)
-    axes = [axis for dim in logits.token_dims for axis in found.dims[dim]] if found else []
+    axes = [axis for each in sharded_tokens(logits, shardings)[1].values() for axis in each]
     return logits.tokens // shard_count(axes)
 
 

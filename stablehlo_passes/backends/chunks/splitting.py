@@ -28,10 +28,8 @@ class Splitting:
     @staticmethod
     def of(logits: Logits, chunks: int, shardings: Shardings) -> "Splitting":
         """Declines unless the ops can be split."""
-        found = shardings.of(logits.product.result)
-        mesh_axes = {dim: found.dims[dim] if found else () for dim in logits.token_dims}
-        sharded = {dim: axes for dim, axes in mesh_axes.items() if shard_count(axes) > 1}
-        if not found or not sharded:
+        mesh, sharded = sharded_tokens(logits, shardings)
+        if not sharded:
             return Splitting(logits, _best_plan(logits, chunks), chunks)
         (dim, axes), *others = sharded.items()
         if others or not all(axis.is_whole for axis in axes):
@@ -44,13 +42,13 @@ class Splitting:
                 x.rows.count == plan.total and x.rows.outer == 1 for x in parts if x.rows
             )
             if is_whole and plan.total % shard_count(axes) == 0:
-                return Splitting(logits, plan, chunks, found.mesh, axes)
+                return Splitting(logits, plan, chunks, mesh, axes)
         raise Declined(f"its {size} sharded rows are shifted, or are not evenly divided")
 
     def build(self, b: Builder) -> Sequence[Value]:
         """Gives what replaces the outputs."""
         if self.mesh is None:
-            return in_chunks(b, self.plan, self.chunks)
+            return self._in_chunks(b, self.plan)
         # In a loop that XLA partitions, the devices would add up each chunk's gradient by itself.
         plan, count = self.plan, shard_count(self.axes)
         sums = [part for part in plan.outputs if part.rows is None]
@@ -73,6 +71,9 @@ class Splitting:
         pairs = zip(values, plan.outputs, strict=True)
         return [b.reduce("add", x, [0]) if part in sums else x for x, part in pairs]
 
+    def _in_chunks(self, b: Builder, plan: RowPlan) -> list[Value]:
+        return in_chunks(b, plan, chunk_size(plan.total, self.chunks))
+
     def _dims(self, part: Part) -> sharding.Dims:
         along = part.rows.dim if part.rows else None
         return tuple(self.axes if dim == along else () for dim in range(part.value.rank))
@@ -84,9 +85,27 @@ class Splitting:
         builder.keeps_constraints = False  # They name the axes that are manual here.
         whole = builder.build(dict(zip(plan.inputs, shards, strict=True)))
         local = self.logits.among(b.created[start:], whole)
-        results = in_chunks(b, _best_plan(local, self.chunks), self.chunks)
+        results = self._in_chunks(b, _best_plan(local, self.chunks))
         pairs = zip(results, plan.outputs, strict=True)
         return [x if part.rows else b.reshape(x, (1, *x.shape)) for x, part in pairs]
+
+
+def sharded_tokens(
+    logits: Logits, shardings: Shardings
+) -> tuple[Mesh | None, dict[int, tuple[MeshAxis, ...]]]:
+    """The mesh axes for each sharded dimension of tokens in the product's result.
+
+    Where the weight wants the same axes for its words, XLA gathers it, so the operand decides.
+    """
+    product, position = logits.product, 1 - logits.weight_position
+    hidden = product.operands[position]
+    free = [dim for dim in range(hidden.rank) if dim not in product.contracted_dims[position]]
+    for value, dims in ((hidden, free), (product.result, logits.token_dims)):
+        if found := shardings.of(value):
+            pairs = zip(logits.token_dims, (found.dims[dim] for dim in dims), strict=True)
+            if sharded := {dim: axes for dim, axes in pairs if shard_count(axes) > 1}:
+                return found.mesh, sharded
+    return None, {}
 
 
 def _best_plan(logits: Logits, chunks: int) -> RowPlan:

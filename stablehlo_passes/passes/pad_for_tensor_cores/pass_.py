@@ -15,6 +15,7 @@ from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Product
 from stablehlo_passes.passes.pad_for_tensor_cores.operands import PaddedOperands
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan, Planner, describe
+from stablehlo_passes.passes.pad_for_tensor_cores.returned import compute_in_pieces, pieces_for
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT, RHS, padded_shapes
 
 
@@ -49,8 +50,15 @@ class PadForTensorCores(Pass):
         for op, plan in plans.items():
             if not op.is_erased:
                 with context.attempt(op):
-                    context.rewritten(f"padded {describe(plan)}", op.source)
-                    _pad(op, plan, operands, context.rewriter)
+                    source = op.source
+                    if self.only_profitable and (pieces := pieces_for(op, plan)):
+                        width = compute_in_pieces(pieces, context.rewriter)
+                        context.rewritten(
+                            f"computed {pieces.total} columns {width} at a time", source
+                        )
+                    else:
+                        context.rewritten(f"padded {describe(plan)}", source)
+                        _pad(op, plan, operands, context.rewriter)
 
 
 def _pad(op: Product, plan: Plan, operands: PaddedOperands, rewriter: Rewriter) -> None:

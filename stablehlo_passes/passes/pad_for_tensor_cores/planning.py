@@ -36,7 +36,7 @@ class Planner:
         """Empty if there is nothing to align. Declines if there is, and it must stay as it is."""
         if not op.is_static and self._has_odd_weights(op):
             op.require_static()
-        is_candidate = _runs_on_tensor_cores(op) or (self.only_profitable and _is_long_in_tf32(op))
+        is_candidate = _runs_on_tensor_cores(op) or (self.only_profitable and _runs_in_tf32(op))
         wanted = self._wanted_sizes(op) if is_candidate else {}
         if not wanted or _is_depthwise(op):
             return {}
@@ -75,7 +75,8 @@ class Planner:
         odd = [side for side in sides_of(op) if side.extent % multiple]
         if self.only_profitable:
             odd = [side for side in odd if side.is_innermost]
-        wanted = {side: round_up(side.size, multiple) for side in odd}
+        # Rows that have to be padded anyway get whole sectors of 32 bytes in f32 too.
+        wanted = {side: round_up(side.size, self.multiple or max(multiple, 8)) for side in odd}
         if self.only_profitable and isinstance(op, Dot) and not self.multiple:
             long = [side for side in odd if side.size >= profit.WIDE_FROM]
             wide = wanted | {side: round_up(side.size, profit.WIDE_MULTIPLE) for side in long}
@@ -125,15 +126,11 @@ def _runs_on_tensor_cores(op: Product) -> bool:
     )
 
 
-def _is_long_in_tf32(op: Product) -> bool:
+def _runs_in_tf32(op: Product) -> bool:
     """XLA pads nothing in f32, where a vocabulary's product can be a quarter of a training step."""
-    if not isinstance(op, Dot) or not op.is_static or not uses_tf32(op) or op.algorithm_types:
+    if not op.is_static or not uses_tf32(op) or (isinstance(op, Dot) and op.algorithm_types):
         return False
-    is_plain = all(x.dtype == F32 and x.type.size for x in (*op.operands, op.result))
-    long = (side for side in sides_of(op) if side.size >= profit.WIDE_FROM)
-    return (
-        is_plain and allows_tf32() and any(side.is_innermost and side.extent % 4 for side in long)
-    )
+    return allows_tf32() and all(x.dtype == F32 and x.type.size for x in tensors(op))
 
 
 def _is_tensor_core_type(dtype: DType) -> bool:

@@ -21,7 +21,7 @@ _MIN_OPERATIONS_PER_COPIED_BYTE = 128
 
 def require_no_padding_by_xla(op: Product) -> None:
     dtype = op.lhs.dtype
-    if isinstance(op, Convolution) and dtype != BF16:
+    if isinstance(op, Convolution) and dtype not in (BF16, F32):
         raise Declined(f"padding a convolution in {type_name(dtype)} is left to XLA")
     if dtype not in (*HALF_TYPES, F32) and not is_integer(dtype):
         raise Declined(f"padding a matrix product in {type_name(dtype)} is left to XLA")

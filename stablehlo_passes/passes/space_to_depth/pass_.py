@@ -18,9 +18,11 @@ from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.target import allows_tf32
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Window
+from stablehlo_passes.ir.precision import uses_tf32
 from stablehlo_passes.ir.types import HALF_TYPES, has_zero, type_name
 from stablehlo_passes.passes.space_to_depth.blocks import Axes, Blocks
 
@@ -39,7 +41,7 @@ class SpaceToDepth(Pass):
     tuned_by = Tuning([{"only_profitable": False}])
 
     max_channels: int = option(4, "the most input channels that count as few", minimum=1)
-    only_profitable: bool = option(False, "rewrite only large convolutions in f16 and bf16")
+    only_profitable: bool = option(False, "rewrite only large convolutions on tensor cores")
 
     def run(self, context: PassContext) -> None:
         # Shardings are known only for the original values, so every decision comes first.
@@ -52,7 +54,7 @@ class SpaceToDepth(Pass):
                     with context.attempt(op):
                         op.require_static()
                 continue
-            strided = _Strided(op)
+            strided = _Strided(op, self.only_profitable and context.target.capability >= 80)
             if strided.has_blocks and strided.blocks.channels <= self.max_channels:
                 with context.attempt(op):
                     strided.require_plain_window()
@@ -76,7 +78,7 @@ class SpaceToDepth(Pass):
 class _Strided:
     """A convolution or a filter gradient, in the model's terms of image, filter and outputs."""
 
-    def __init__(self, conv: Convolution) -> None:
+    def __init__(self, conv: Convolution, counts_on_tf32: bool) -> None:
         dims, window = conv.dims, conv.window
         self.conv = conv
         self.is_gradient = is_filter_gradient(conv)
@@ -90,7 +92,9 @@ class _Strided:
             self.image_axes = Axes(dims.input_spatial, dims.input_feature)
             self.filter_axes = Axes(dims.kernel_spatial, dims.kernel_input)
             self.outputs = [conv.result.shape[dim] for dim in dims.output_spatial]
-        alignment = _TENSOR_CORE_CHANNELS if conv.lhs.dtype in HALF_TYPES else 1
+        in_tf32 = counts_on_tf32 and uses_tf32(conv) and allows_tf32()
+        self._uses_tensor_cores = conv.lhs.dtype in HALF_TYPES or in_tf32
+        alignment = _TENSOR_CORE_CHANNELS if self._uses_tensor_cores else 1
         self.blocks = Blocks(strides, conv.lhs.shape[self.image_axes.channel], alignment)
         self.taps = [self.filter.shape[dim] for dim in self.filter_axes.spatial]
         self.block_taps = tuple(-(-k // s) for k, s in zip(self.taps, strides, strict=True))
@@ -125,8 +129,8 @@ class _Strided:
 
     def require_gain(self) -> None:
         conv, blocks = self.conv, self.blocks
-        if conv.lhs.dtype not in HALF_TYPES:
-            raise Declined(f"space-to-depth is not known to pay in {type_name(conv.lhs.dtype)}")
+        if not self._uses_tensor_cores:
+            raise Declined(f"in {type_name(conv.lhs.dtype)} it has no tensor cores to gain from")
         terms = conv.rhs.type.size // conv.rhs.shape[conv.dims.kernel_output]
         if 2 * terms * conv.result.type.size < _MIN_OPERATIONS:
             raise Declined("the convolution is too small for the rearranged copy to pay")

@@ -7,7 +7,7 @@ import stablehlo_passes as shp
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.ir.types import type_name
-from tests.support import normal, relative_error
+from tests.support import in_float64, normal, relative_error
 
 PASS = "mixed-precision"
 ROWS, WIDTH = 64, 128
@@ -21,14 +21,6 @@ def matrix(seed, rows=WIDTH, columns=WIDTH):
 
 def batch(seed=0, rows=ROWS):
     return normal((rows, WIDTH), "float32", seed)
-
-
-def in_float64(function, *arguments):
-    def widen(x):
-        return np.asarray(x, np.float64) if x.dtype == np.float32 else x
-
-    with jax.enable_x64(True):
-        return jax.device_get(jax.jit(function)(*jax.tree.map(widen, arguments)))
 
 
 def errors(actual, expected):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import stablehlo_passes as shp
-from tests.passes.mixed_precision.support import PASS, Mixed, batch, in_float64, matrix
-from tests.support import relative_error
+from tests.passes.mixed_precision.support import PASS, Mixed, batch, matrix
+from tests.support import in_float64, relative_error
 
 LOWEST = np.finfo(np.float32).min
 ORDER = np.random.default_rng(0).permutation(128)

@@ -6,8 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from tests.passes.mixed_precision.support import Mixed, batch, errors, in_float64, matrix
-from tests.support import relative_error
+from tests.passes.mixed_precision.support import Mixed, batch, errors, matrix
+from tests.support import in_float64, relative_error
 
 
 def loss(weights, x):

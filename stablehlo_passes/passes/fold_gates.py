@@ -1,0 +1,88 @@
+"""Fold a gate for each image and channel, as in squeeze-and-excitation, into a 1x1 convolution.
+
+    conv(x * gate[image, c], w[c, o])  ==  x[image] @ (gate[image, c] * w[c, o])
+
+The gate is computed from all of x, so applying it takes one more pass over x. Each image gets its
+own small matrix instead, and a batched product reads x as it is.
+"""
+
+import math
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
+from stablehlo_passes.ir import Builder, Value, walls
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Broadcast, Convolution, DotDims
+from stablehlo_passes.ir.types import BF16, F32, long_axes
+
+_PIXELS_PER_OUTPUT = 4
+"""With fewer, the images' matrices are not much smaller than the images."""
+
+
+@dataclass(frozen=True)
+class FoldGates(Pass):
+    """Fold a gate for each image and channel into the weights of a 1x1 convolution."""
+
+    name = "fold-gates"
+    exact = False
+    tuned_by = Tuning()
+
+    def run(self, context: PassContext) -> None:
+        # Shardings are known only for the original values, so every decision comes first.
+        shardings, chosen = Shardings(context.module), []
+        for op in ops_outside_own_decompositions(context.module):
+            if isinstance(op, Convolution) and op.is_static and (gated := _gated_input(op)):
+                with context.attempt(op):
+                    _require_gain(op, shardings)
+                    decline_if_any(walls.between({*gated, op.rhs}, op.results))
+                    chosen.append(op)
+        for op in chosen:
+            if not op.is_erased and (gated := _gated_input(op)):
+                with context.attempt(op):
+                    context.rewritten(f"folded a gate on {op.lhs.type} into weights", op.source)
+                    context.rewriter.replace(op, _batched_product(context.rewriter, op, *gated))
+
+
+def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
+    """The input and its gate, if the convolution is a plain product that alone reads them."""
+    dims, window, multiply = conv.dims, conv.window, conv.lhs.producer
+    taps = [conv.rhs.shape[dim] for dim in dims.kernel_spatial]
+    is_plain = {*taps, *window.strides, *window.lhs_dilation} == {1} and not conv.is_grouped
+    if not is_plain or any(map(any, window.padding)) or conv.lhs.sole_user is not conv:
+        return None
+    if multiply is None or multiply.short_name != "multiply":
+        return None
+    for x, other in (multiply.operands, multiply.operands[::-1]):
+        if isinstance(spread := other.producer, Broadcast) and spread.is_static:
+            held = [spread.dims[dim] for dim in long_axes(spread.operand.shape)]
+            if held == [dims.input_batch, dims.input_feature]:
+                return x, spread.operand
+    return None
+
+
+def _require_gain(conv: Convolution, shardings: Shardings) -> None:
+    dims = conv.dims
+    if {x.dtype for x in (*conv.operands, conv.result)} not in ({BF16}, {F32}):
+        raise Declined("a small gate could make the weights underflow in their type")
+    pixels = math.prod(conv.lhs.shape[dim] for dim in dims.input_spatial)
+    if pixels < _PIXELS_PER_OUTPUT * conv.rhs.shape[dims.kernel_output]:
+        raise Declined("the image is too small for weights of its own to pay")
+    if shardings.splits(conv.rhs, range(conv.rhs.rank)):
+        raise Declined("the weights are sharded")
+
+
+def _batched_product(b: Builder, conv: Convolution, x: Value, gate: Value) -> Value:
+    dims = conv.dims
+    w = b.transpose(conv.rhs, (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial))
+    shape = (x.shape[dims.input_batch], *w.shape[:2])
+    w = b.broadcast(b.convert(b.reshape(w, shape[1:]), F32), shape, (1, 2))
+    gate = b.broadcast(b.convert(b.reshape(gate, shape[:2]), F32), shape, (0, 1))
+    weights = b.convert(b.elementwise("multiply", gate, w), x.dtype)
+
+    x = b.transpose(x, (dims.input_batch, *dims.input_spatial, dims.input_feature))
+    summed = DotDims((0,), (0,), (x.rank - 1,), (1,))
+    y = b.dot(x, weights, summed, x.dtype, precision_of=conv)
+    places = (dims.output_batch, *dims.output_spatial, dims.output_feature)
+    return b.transpose(y, map(places.index, range(y.rank)))

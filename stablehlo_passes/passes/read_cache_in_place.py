@@ -1,0 +1,163 @@
+"""Let decoding's products read a cache of keys or values as it lies, with no transposed copy.
+
+A cache is `[batch, position, head, depth]`. cuBLAS wants a product's batch dimensions first, so for
+each token XLA transposes all of it. Here the heads are no batch dimension: every query meets every
+head, and what does not belong together is masked. That multiplies the arithmetic by the number of
+heads, and for a few queries it still takes less time than reading the cache once.
+"""
+
+import math
+from dataclasses import dataclass
+
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.ir import Builder, Value, sharding, walls
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.ops import Broadcast, Dot, DotDims, Reshape
+from stablehlo_passes.ir.types import I32, is_float
+
+_MOST_COLUMNS = 128
+"""Queries times heads. Up to that, a product's time is that of reading its large operand."""
+
+
+@dataclass(frozen=True)
+class ReadCacheInPlace(Pass):
+    """Let decoding's products read a cache of keys or values with no transposed copy."""
+
+    name = "read-cache-in-place"
+    exact = False
+    tuned_by = Tuning()
+
+    min_bytes: int = option(0, "leave smaller caches alone", minimum=0)
+
+    def run(self, context: PassContext) -> None:
+        # Shardings are known only for the original values, so every decision comes first.
+        shardings, chosen = Shardings(context.module), []
+        for op in ops_outside_own_decompositions(context.module):
+            read = _Read.of(op) if isinstance(op, Dot) and op.is_static else None
+            if read and read.cache.type.nbytes >= self.min_bytes * context.module.partitions:
+                with context.attempt(op):
+                    read.require_support(shardings)
+                    chosen.append(read)
+        for read in chosen:
+            if not read.op.is_erased:
+                with context.attempt(read.op):
+                    context.rewritten(
+                        f"reads a cache of {read.cache.type} in place", read.op.source
+                    )
+                    context.rewriter.replace(read.op, read.build(context.rewriter))
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A batched product of a few rows with a cache whose last dimensions are head and depth."""
+
+    op: Dot
+    position: int
+    """That of the cache among the operands."""
+    repeats: int
+    """How often the model repeats each of the cache's heads."""
+
+    @staticmethod
+    def of(op: Dot) -> "_Read | None":
+        for position, large in enumerate(op.operands):
+            batch = (op.dims.lhs_batch, op.dims.rhs_batch)[position]
+            is_interleaved = sorted(batch) == [*range(large.rank - 3), large.rank - 2]
+            if not is_interleaved or len(op.contracted_dims[position]) != 1 or not large.type.size:
+                continue
+            read = _Read(op, position, _repeats_of(large))
+            length, heads, _ = read.cache.shape[-3:]
+            queries = op.operands[1 - position].type.size // math.prod(
+                large.shape[dim] for dim in batch + op.contracted_dims[position]
+            )
+            rows = queries * read.repeats
+            # XLA fuses a product of one row as a sum, which needs no transpose.
+            if rows > 1 and 1 < heads <= _MOST_COLUMNS // rows and length > rows * heads:
+                return read
+        return None
+
+    @property
+    def cache(self) -> Value:
+        large = self.op.operands[self.position]
+        return large if self.repeats == 1 else _before_repeating(large)
+
+    def require_support(self, shardings: Shardings) -> None:
+        large = self.op.operands[self.position]
+        if reasons := walls.between(
+            {self.cache, self.op.operands[1 - self.position]}, self.op.results
+        ):
+            raise Declined(reasons[0])
+        if not all(is_float(x.dtype) for x in (*self.op.operands, self.op.result)):
+            raise Declined("the product is not of floats")
+        if any(shardings.splits(x, [large.rank - 2]) for x in (large, self.cache)):
+            raise Declined("its heads are sharded, so joining them would add communication")
+
+    def build(self, b: Builder) -> Value:
+        op, cache, position = self.op, self.cache, self.position
+        small, (length, head, depth) = op.operands[1 - position], range(cache.rank)[-3:]
+        batches = op.dims.lhs_batch, op.dims.rhs_batch
+        partner = dict(zip(batches[position], batches[1 - position], strict=True))
+        [summed], [own_summed] = op.contracted_dims[position], op.contracted_dims[1 - position]
+        free = [d for d in range(small.rank) if d not in (*partner.values(), own_summed)]
+        leading, heads = tuple(range(length)), cache.shape[head]
+
+        # The small operand as [batch..., head, row, summed].
+        order = [*(partner[dim] for dim in (*leading, head)), *free, own_summed]
+        shape = (*cache.shape[:length], heads, -1, cache.shape[summed])
+        rows = small.type.size // -math.prod(shape)
+        x = b.reshape(b.transpose(small, order), (*shape[:-2], rows, shape[-1]))
+        # Each operand gets one dimension for heads and depth, or XLA would transpose it after all.
+        batch_shape, width = cache.shape[:length], heads * cache.shape[depth]
+        flat = b.reshape(cache, (*batch_shape, cache.shape[length], width))
+        if summed == depth:
+            spread = (*x.shape[:-1], heads, x.shape[-1])
+            x = _on_diagonal(b, b.broadcast(x, spread, [*range(x.rank - 1), x.rank]), length)
+            result = self._product(b, b.reshape(x, (*batch_shape, heads * rows, width)), flat, head)
+        else:
+            x = b.reshape(x, (*batch_shape, heads * rows, cache.shape[length]))
+            pairs = self._product(b, x, flat, length)
+            pairs = b.reshape(pairs, (*batch_shape, heads, rows, *cache.shape[head:]))
+            result = b.reduce("add", _on_diagonal(b, pairs, length), [length + 2])
+
+        # From [batch..., head, rows..., the cache's free dimension] to the original's order.
+        shape = (*cache.shape[:length], heads * self.repeats, *(small.shape[d] for d in free))
+        result = b.reshape(result, (*shape, result.shape[-1]))
+        batch = [length if dim == head else dim for dim in batches[position]]
+        own, last = [*range(length + 1, result.rank - 1)], [result.rank - 1]
+        return b.transpose(result, batch + (own + last if position else last + own))
+
+    def _product(self, b: Builder, x: Value, flat: Value, summed: int) -> Value:
+        """With the original's precision and type of result."""
+        leading = tuple(range(x.rank - 2))
+        dims = DotDims(leading, leading, (x.rank - 1,), (summed,))
+        [columns] = (flat.shape[dim] for dim in dims.rhs_free(flat.rank))
+        result = self.op.result.type.with_shape((*x.shape[:-1], columns))
+        attrs = {"dot_dimension_numbers": dims.to_attribute(b.module.context)}
+        return b.clone(self.op, [x, flat], [result], attrs).result
+
+
+def _on_diagonal(b: Builder, x: Value, first: int) -> Value:
+    """Zero unless the heads in dimensions `first` and `first + 2` are the same."""
+    heads = (b.iota(x.type.with_dtype(I32), dim) for dim in (first, first + 2))
+    return b.select(b.compare("EQ", *heads), x, 0)
+
+
+def _repeats_of(large: Value) -> int:
+    """`jnp.repeat` of heads is a broadcast to `[..., head, repeat, depth]`, and a reshape."""
+    merge = sharding.unconstrained(large).producer
+    spread = sharding.unconstrained(merge.operand).producer if isinstance(merge, Reshape) else None
+    if not isinstance(spread, Broadcast) or not spread.is_static:
+        return 1
+    *leading, heads, repeats, depth = (1, 1, 1, *spread.result.shape)[-max(spread.result.rank, 3) :]
+    kept = (*range(len(leading) + 1), len(leading) + 2)
+    is_repeat = spread.dims == kept and spread.operand.shape == (*leading, heads, depth)
+    return repeats if is_repeat and large.shape == (*leading, heads * repeats, depth) else 1
+
+
+def _before_repeating(large: Value) -> Value:
+    for _ in ("reshape", "broadcast"):
+        op = sharding.unconstrained(large).producer
+        assert op is not None
+        large = op.operand
+    return large

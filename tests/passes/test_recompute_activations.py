@@ -1,0 +1,78 @@
+"""What the backward pass reads of an activation function."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import stablehlo_passes as shp
+from stablehlo_passes.analysis.stages import stages_of
+from stablehlo_passes.io import reading
+from stablehlo_passes.ir.ops import main_of
+from tests.support import in_float64, lower, normal, relative_error, run
+
+PASS = "recompute-activations"
+ROWS, WIDTH, HIDDEN = 12, 8, 20
+ARGUMENTS = [
+    normal(shape, "float32", seed) / 2
+    for seed, shape in enumerate([(ROWS, WIDTH), (WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)])
+]
+LAYERS = {
+    "GELU": (lambda h, _: jax.nn.gelu(h + 0.5), 1),
+    "exact GELU": (lambda h, _: jax.nn.gelu(h, approximate=False), 1),
+    "SiLU": (lambda h, _: jax.nn.silu(h), 1),
+    "SwiGLU": (lambda h, u: jax.nn.silu(h) * u, 2),
+}
+
+
+def step(layer):
+    def loss(x, gate, up, down):
+        return jnp.sum((layer(x @ gate, x @ up) @ down) ** 2)
+
+    return jax.grad(loss, (0, 1, 2, 3))
+
+
+def saved(text):
+    """How many hidden tensors the forward pass leaves for later, but for constants."""
+    body = main_of(reading.read(text)).body
+    stages = stages_of(body)
+    hidden = [op for op in body.ops if op.results and op.result.shape == (ROWS, HIDDEN)]
+
+    def is_late(user):
+        return stages[user] > 2 or user.short_name == "optimization_barrier"
+
+    forward = [op for op in hidden if stages[op] == 1 and op.short_name != "broadcast_in_dim"]
+    return sum(any(map(is_late, op.result.users)) for op in forward)
+
+
+@pytest.mark.parametrize("outputs", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_only_the_inputs_are_saved(name, outputs):
+    layer, inputs = LAYERS[name]
+    pipeline = f"{PASS}{{outputs={outputs}}}"
+    text = shp.rewrite(lower(step(layer), *ARGUMENTS), pipeline).text
+    assert saved(text) == inputs + (not outputs)
+    expected = in_float64(step(layer), *ARGUMENTS)
+    assert max(map(relative_error, run(text, *ARGUMENTS), expected)) < 1e-6
+    assert not shp.rewrite(text, pipeline).report.entries
+
+
+def test_a_norms_output():
+    def normed(h, _):
+        return jax.nn.standardize(h) * jnp.arange(HIDDEN)
+
+    original = lower(step(normed), *ARGUMENTS)
+    assert not shp.rewrite(original, PASS).report.entries
+    text = shp.rewrite(original, f"{PASS}{{outputs}}").text
+    assert saved(text) == 1
+    expected = in_float64(step(normed), *ARGUMENTS)
+    assert max(map(relative_error, run(text, *ARGUMENTS), expected)) < 1e-5
+
+
+@pytest.mark.parametrize("layer", [jax.nn.relu, jnp.tanh], ids=["ReLU", "tanh"])
+def test_a_function_whose_output_is_enough(layer):
+    assert not shp.rewrite(lower(step(lambda h, _: layer(h)), *ARGUMENTS), PASS).report.entries
+
+
+def test_inference_is_left_alone():
+    text = lower(lambda x, gate, up, down: jax.nn.gelu(x @ gate) @ down, *ARGUMENTS)
+    assert not shp.rewrite(text, PASS).report.entries
