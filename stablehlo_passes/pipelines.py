@@ -96,7 +96,7 @@ def default(target: Target) -> list[Pass]:
         ReadCacheInPlace(min_bytes=1 << 24),
         RecomputeActivations(min_elements=1 << 22),
         FlattenBiases(),
-        SeparateProducts(),
+        SeparateProducts(min_operations=2e9),
     ]
 
 

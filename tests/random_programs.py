@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.support import lower
 
+NHWC = ("NHWC", "HWIO", "NHWC")
 MESHES = ("automatic", "explicit", "manual")
 """Each splits the batch over two devices."""
 
@@ -104,8 +105,32 @@ class _Builder:
         weights = self.weight(2, x.shape[-1], x.shape[-1])
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w / 3), None), x, weights)[0]
 
+    def gate(self, x):
+        gated = x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True))
+        kernel = self.weight(1, 1, x.shape[-1], 3)
+        return jax.lax.conv_general_dilated(gated, kernel, (1, 1), "SAME", dimension_numbers=NHWC)
+
+    def upsample(self, x):
+        kernel = self.weight(self.random.choice([2, 3]), 2, x.shape[-1], self.width()) / 4
+        return jax.lax.conv_transpose(x, kernel, (2, 1), "SAME")
+
+    def heads(self, x):
+        y = jnp.tensordot(x, self.weight(x.shape[-1], 2, 4), 1) + self.weight(2, 4)
+        return jax.nn.gelu(y / 3).reshape(*x.shape[:-1], 8) @ self.matrix(8, self.width()) / 3
+
+    def lookup(self, x):
+        cache = jnp.tile(x, (1, 4, 1, 1))
+        return x[:, :2] * jnp.einsum("bthd,bshd->bths", x[:, :2], cache).mean(-1, keepdims=True) / 9
+
+    def cross_entropy(self, x):
+        logits = (x @ self.matrix(x.shape[-1], 24) / 3).astype(jnp.float32)
+        targets = jax.nn.one_hot(np.arange(x.shape[2]), 24)
+        losses = -(targets * jax.nn.log_softmax(logits)).sum(-1, keepdims=True)
+        return x * (losses / 4).astype(x.dtype)
+
     def run(self, x):
         names = "convolution dense affine normalization attention shuffle activation residual loop"
+        names += " gate upsample heads lookup cross_entropy"
         for _ in range(self.random.randint(2, 5)):
             self.earlier.append(x)
             layer = getattr(self, self.random.choice(names.split()))

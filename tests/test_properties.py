@@ -48,7 +48,7 @@ def walls_of(module):
 def assert_holds(original, seed):
     """Gives the module after a random pipeline."""
     chance = random.Random(seed)
-    names = chance.choices([*PASSES, *PIPELINES], k=chance.randint(2, 8))
+    names = chance.choices([*PASSES, *PIPELINES], k=chance.randint(3, 12))
     module = reading.read(original)
     report = Report(",".join(names), str(H100))
     for name in names:

@@ -110,3 +110,12 @@ def test_a_report_of_version_2():
         True,
         2,
     )
+
+
+def test_a_cross_entropy_composite_of_version_1():
+    text = (STORED / "cross_entropy_composite_1.mlir").read_text()
+    result = shp.rewrite(text, "chunk-cross-entropy")
+    assert result.report.rewrites("chunk-cross-entropy")
+    given = normal((4, 6), "float32"), normal((8, 4), "float32", 1)
+    expected = jax.value_and_grad(lambda w, x: jax.nn.logsumexp(x @ w, -1).sum())(*given)
+    assert max(map(relative_error, run(result.text, *given), expected)) < 1e-6

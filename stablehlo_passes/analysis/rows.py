@@ -30,6 +30,7 @@ from stablehlo_passes.ir.ops import (
     Transpose,
 )
 from stablehlo_passes.ir.types import Array
+from stablehlo_passes.ir.walls import before_annotations
 
 _MOST_SMALL_OPS = 8
 
@@ -336,9 +337,7 @@ def index_components(op: Gather | Scatter) -> list[Value]:
     indices, dims = op.operands[1], op.dims
     if len(dims.indexed) == 1:
         return [indices]
-    joined = indices.producer
-    while joined and (joined.is_marker or isinstance(joined, ShardingConstraint)):
-        joined = joined.operand.producer
+    joined = before_annotations(indices).producer
     if joined is None or joined.short_name != "concatenate" or not joined.is_static:
         return []
     is_split = joined.attribute("dimension") == dims.index_vector and all(

@@ -22,4 +22,5 @@ def stage_of(value: Value, stages: dict[Op, int]) -> int:
 
 def _is_kernel(op: Op) -> bool:
     is_control_flow = op.short_name in ("case", "if", "while", "sdy.manual_computation")
-    return is_control_flow or isinstance(op, Barrier | Composite | Convolution | CustomCall | Dot)
+    is_call = isinstance(op, Composite | CustomCall) and not op.is_marker
+    return is_control_flow or is_call or isinstance(op, Barrier | Convolution | Dot)

@@ -81,8 +81,9 @@ def emit(b: Builder, logits: Logits) -> Sequence[Value]:
 def inline(rewriter: Rewriter, op: Composite) -> Logits | None:
     """Puts the decomposition in the op's place, if it is this composite."""
     position = op.options.get("weight")
-    if (op.composite_name, op.version) != (NAME, _VERSION) or position not in (0, 1) or op.wall:
+    if (op.composite_name, op.version) != (NAME, _VERSION) or position not in (0, 1):
         return None
+    op.require_no_wall()
     body = op.module.symbols[op.attribute("decomposition")].regions[0]
     if not any(isinstance(inner, Dot) and not inner.dims.lhs_batch for inner in body.ops[:1]):
         return None

@@ -28,7 +28,7 @@ def early_users(
             op = next(op for op in chain([user], user.ancestors()) if op.block == block)
             if op in found or op in ignored or op is anchor or not op.precedes(anchor):
                 continue
-            if not is_pure(op) or any(result in needed for result in op.results):
+            if not (is_pure(op) or op.is_marker) or any(result in needed for result in op.results):
                 return None
             found.add(op)
             pending += op.results

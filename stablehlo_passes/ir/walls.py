@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from functools import cache
+from typing import TypeGuard
 
+from stablehlo_passes.ir import annotations
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.graph import Op, Value
 
@@ -13,6 +15,25 @@ _MAX_NAMED = 3
 def reasons(ops: Iterable[Op]) -> list[str]:
     """Those of the first few walls. A whole layer under one annotation would fill a page."""
     return list(dict.fromkeys(filter(None, (op.wall for op in ops))))[:_MAX_NAMED]
+
+
+def is_annotation(op: Op | None) -> TypeGuard[Op]:
+    """Whether the op only says something of its operand: a sharding, a layout and so on."""
+    return op is not None and (op.name == annotations.CONSTRAINT or op.is_marker)
+
+
+def before_annotations(value: Value) -> Value:
+    """A pass that matches through them must then ask `between` for the walls among them."""
+    while is_annotation(op := value.producer):
+        value = op.operand
+    return value
+
+
+def sole_reader(value: Value) -> Op | None:
+    """The one op that uses the value, also through annotations."""
+    while is_annotation(user := value.sole_user):
+        value = user.result
+    return user
 
 
 def lost_by(replacements: Mapping[Value, Value], built: Iterable[Op]) -> list[str]:

@@ -7,8 +7,10 @@ goes through its own tokens, and the devices add up their gradients once.
 from dataclasses import dataclass
 
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
+from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.framework.passes import Pass, PassContext, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.ir.ops import Composite
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,6 @@ class ChunkCrossEntropy(Pass):
     chunks: int = option(0, "how many; 0 is one for 2,048 tokens, and at least four", minimum=0)
 
     def run(self, context: PassContext) -> None:
-        lowering = CrossEntropyInChunks(context, self.chunks)
-        if lowering.composites():
-            lowering.run()
+        if any(op.composite_name == cross_entropy.NAME for op in context.module.find(Composite)):
+            CrossEntropyInChunks(context, self.chunks).run()
             simplify(context.rewriter)  # So that a second run changes nothing.

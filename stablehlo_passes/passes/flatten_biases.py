@@ -45,10 +45,12 @@ class FlattenBiases(Pass):
 
 def _bias_of(product: Dot) -> tuple[Op, Value] | None:
     """The sum, and the tensor that it repeats, if that has just the right operand's columns."""
-    add, shape = product.result.sole_user, product.result.shape
+    add, shape = walls.sole_reader(product.result), product.result.shape
     if add is None or add.short_name != "add" or product.dims.lhs_batch:
         return None
-    [other] = (x.producer for x in add.operands if x is not product.result)
+    [other] = (
+        x.producer for x in map(walls.before_annotations, add.operands) if x is not product.result
+    )
     if not isinstance(other, Broadcast) or not other.is_static:
         return None
     count = len(product.dims.rhs_free(product.rhs.rank))

@@ -47,15 +47,22 @@ class FoldGates(Pass):
 
 def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
     """The input and its gate, if the convolution is a plain product that alone reads them."""
-    dims, window, multiply = conv.dims, conv.window, conv.lhs.producer
+    dims, window, multiply = conv.dims, conv.window, walls.before_annotations(conv.lhs).producer
     taps = [conv.rhs.shape[dim] for dim in dims.kernel_spatial]
     is_plain = {*taps, *window.strides, *window.lhs_dilation} == {1} and not conv.is_grouped
-    if not is_plain or any(map(any, window.padding)) or conv.lhs.sole_user is not conv:
+    if not is_plain or any(map(any, window.padding)):
         return None
-    if multiply is None or multiply.short_name != "multiply":
+    if (
+        multiply is None
+        or multiply.short_name != "multiply"
+        or walls.sole_reader(multiply.result) is not conv
+    ):
         return None
     for x, other in (multiply.operands, multiply.operands[::-1]):
-        if isinstance(spread := other.producer, Broadcast) and spread.is_static:
+        if (
+            isinstance(spread := walls.before_annotations(other).producer, Broadcast)
+            and spread.is_static
+        ):
             held = [spread.dims[dim] for dim in long_axes(spread.operand.shape)]
             if held == [dims.input_batch, dims.input_feature]:
                 return x, spread.operand

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.ir import Builder, Value, sharding, walls
+from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Broadcast, Dot, DotDims, Reshape
 from stablehlo_passes.ir.types import I32, is_float
@@ -145,8 +145,10 @@ def _on_diagonal(b: Builder, x: Value, first: int) -> Value:
 
 def _repeats_of(large: Value) -> int:
     """`jnp.repeat` of heads is a broadcast to `[..., head, repeat, depth]`, and a reshape."""
-    merge = sharding.unconstrained(large).producer
-    spread = sharding.unconstrained(merge.operand).producer if isinstance(merge, Reshape) else None
+    merge = walls.before_annotations(large).producer
+    spread = (
+        walls.before_annotations(merge.operand).producer if isinstance(merge, Reshape) else None
+    )
     if not isinstance(spread, Broadcast) or not spread.is_static:
         return 1
     *leading, heads, repeats, depth = (1, 1, 1, *spread.result.shape)[-max(spread.result.rank, 3) :]
@@ -157,7 +159,7 @@ def _repeats_of(large: Value) -> int:
 
 def _before_repeating(large: Value) -> Value:
     for _ in ("reshape", "broadcast"):
-        op = sharding.unconstrained(large).producer
+        op = walls.before_annotations(large).producer
         assert op is not None
         large = op.operand
     return large

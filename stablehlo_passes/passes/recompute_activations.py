@@ -18,7 +18,7 @@ from stablehlo_passes.ir.effects import OWN_PREFIX, ops_outside_own_decompositio
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.ops import Barrier, Broadcast, Constant, Elementwise, Product
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.ir.sharding import final_uses, only_places, unconstrained
+from stablehlo_passes.ir.sharding import final_uses
 from stablehlo_passes.ir.types import is_float
 
 _MARK = f"{OWN_PREFIX}recomputes"
@@ -31,9 +31,9 @@ class RecomputeActivations(Pass):
 
     name = "recompute-activations"
     exact = True
-    tuned_by = Tuning([{"outputs": True}])
+    tuned_by = Tuning([{"recompute_outputs": True}])
 
-    outputs: bool = option(
+    recompute_outputs: bool = option(
         False, "recompute what functions and norms give to products too: less memory, more time"
     )
     min_elements: int = option(0, "leave smaller tensors alone", minimum=0)
@@ -47,7 +47,7 @@ class RecomputeActivations(Pass):
             if op not in seen and self._is_anchor(op):
                 if op not in stages:
                     stages |= stages_of(op.block)
-                chain = _Chain(op, stages, self.outputs)
+                chain = _Chain(op, stages, self.recompute_outputs)
                 seen.update(chain.ops)
                 if chain.saves_bytes():
                     chains.append(chain)
@@ -59,7 +59,9 @@ class RecomputeActivations(Pass):
                 chain.recompute(context.rewriter)
 
     def _is_anchor(self, op: Op) -> bool:
-        if op.short_name not in _COSTLY and not (self.outputs and isinstance(op, Elementwise)):
+        if op.short_name not in _COSTLY and not (
+            self.recompute_outputs and isinstance(op, Elementwise)
+        ):
             return False
         is_large = op.is_static and op.result.type.size >= max(self.min_elements, 2)
         uses = final_uses(op.result)
@@ -81,21 +83,21 @@ class _Chain:
         """The ops that are repeated."""
 
     def _is_link(self, op: Op | None) -> bool:
-        if not (isinstance(op, Elementwise) or only_places(op)) or not op.is_static:
+        if not (isinstance(op, Elementwise) or walls.is_annotation(op)) or not op.is_static:
             return False
         is_alike = self._stages.get(op) == self._stage and op.block == self.anchor.block
         return is_alike and op.result.shape == self.anchor.result.shape and not self._is_stored(op)
 
     def _is_stored(self, op: Op) -> bool:
         """Whether it is a product's result with its bias, a residual sum, or a dropout mask."""
-        if only_places(op):
+        if walls.is_annotation(op):
             source = op.operand.producer
             return source is None or not self._is_link(source)
         if not any(is_float(x.dtype) for x in op.operands):
             return True
         if op.short_name != "add":
             return False
-        terms = [unconstrained(x) for x in op.operands if not _is_small(x)]
+        terms = [walls.before_annotations(x) for x in op.operands if not _is_small(x)]
         if len(terms) == 1:
             return not self._is_link(terms[0].producer)
         return len({stage_of(x, self._stages) for x in terms}) > 1
@@ -149,13 +151,15 @@ class _Chain:
         return sum(x.type.nbytes for x in added) < sum(x.type.nbytes for x in self._late)
 
     def recompute(self, b: Rewriter) -> None:
-        uses = [use for each in self._late.values() for use in each]
-        first = min((use.op for use in uses), key=in_block_order)
-        b.insert_before(first)
-        b.locate_at(self.anchor)
-        inputs = self._inputs
-        copies = dict(zip(inputs, b.barrier(*inputs, attrs={_MARK: True}), strict=True))
+        copies = {}
+        for x in self._inputs:
+            if x.producer:
+                b.insert_after(x.producer)
+            else:
+                b.insert_before(x.block.first_op)
+            [copies[x]] = b.barrier(x, attrs={_MARK: True})
         for op in self.needed:
+            b.insert_after(op)
             copies[op.result] = b.clone(op, [copies.get(x, x) for x in op.operands]).result
         for value, late in self._late.items():
             for user, position in late:
@@ -168,7 +172,7 @@ def _is_ours(barrier: Op) -> bool:
 
 def _is_small(value: Value) -> bool:
     """Whether it only repeats a constant, a bias or a statistic."""
-    source = unconstrained(value)
+    source = walls.before_annotations(value)
     op = source.producer
     if isinstance(op, Broadcast):
         return op.operand.type.size < source.type.size

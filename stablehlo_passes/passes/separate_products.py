@@ -27,7 +27,7 @@ class SeparateProducts(Pass):
     exact = True
     tuned_by = Tuning()
 
-    min_operations: float = option(2e9, "leave smaller products to be merged", minimum=0)
+    min_operations: float = option(0.0, "leave smaller products to be merged", minimum=0)
 
     def run(self, context: PassContext) -> None:
         sharing: dict[tuple[Block, Value, int], dict[Dot, int]] = defaultdict(dict)

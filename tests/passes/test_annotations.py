@@ -57,6 +57,19 @@ def attention(q, k, v):
     return jax.nn.softmax(q @ k.mT * 0.25) @ v
 
 
+def cross_entropy(x, w):
+    logits = x @ w
+    return jnp.log(jnp.exp(logits / 64).sum(-1)) - logits[:, 0]
+
+
+def silu_layer(x, w):
+    return jax.grad(lambda x: jnp.sum((jax.nn.silu(x @ w / 16) @ w) ** 2))(x)
+
+
+def gated(x, w):
+    return conv(x * x.sum((1, 2), keepdims=True), w)
+
+
 def with_gradient(function):
     def both(*arguments):
         out, pullback = jax.vjp(function, *arguments[:-1])
@@ -85,6 +98,28 @@ PROGRAMS = {
         halves((16, 8), (8, 30), (30, 8)),
     ),
     "scatter-to-select": (label_gradient, [np.int32([1, 5, 0, 2]), *floats((4,))]),
+    "mixed-precision": (lambda x, w: jnp.maximum(x @ w, 0) @ w, floats((64, 64), (64, 64))),
+    "raise-cross-entropy": (cross_entropy, floats((16, 4), (4, 12))),
+    "chunk-cross-entropy": (cross_entropy, floats((16, 4), (4, 12))),
+    "recompute-activations": (silu_layer, floats((8, 4), (4, 4))),
+    "separate-products": (lambda x, v, w: (x @ v, x @ w), floats((8, 4), (4, 3), (4, 5))),
+    "flatten-biases": (
+        lambda x, w, b: jnp.tensordot(x, w, 1) + b,
+        floats((8, 4), (4, 2, 3), (2, 3)),
+    ),
+    "fold-gates": (gated, floats((2, 4, 4, 3), (1, 1, 3, 2))),
+    "unroll-depthwise": (
+        functools.partial(conv, feature_group_count=3),
+        floats((2, 4, 4, 3), (2, 2, 1, 3)),
+    ),
+    "reverse-transposed-filters": (
+        lambda x, w: lax.conv_transpose(x, w, (2, 2), "SAME"),
+        floats((2, 3, 3, 2), (2, 2, 2, 4)),
+    ),
+    "read-cache-in-place": (
+        lambda k: jnp.einsum("bthd,bshd->bhts", k[:, :2] + 1, k),
+        floats((2, 8, 2, 4)),
+    ),
     "raise-batch-norm": (with_gradient(batch_norm), NORMED),
     "cudnn-batch-norm": (batch_norm, NORMED[:3]),
     "raise-attention": (with_gradient(attention), QKV),

@@ -48,8 +48,8 @@ def test_xla_takes_the_backward_kernel():
 
 def test_products_of_one_operand():
     given = normal((12, 8), "float32"), *(normal((8, 6), "float32", seed) / 4 for seed in range(3))
-    text, pipeline = lower(projections, *given), f"{SEPARATE}{{min-operations=0}}"
-    assert not shp.rewrite(text, SEPARATE).report.entries
+    text, pipeline = lower(projections, *given), SEPARATE
+    assert not shp.rewrite(text, target="cuda").report.rewrites(SEPARATE)
     once = shp.rewrite(text, pipeline)
     assert len(once.report.rewrites()) == 4
     expected = jax.tree.leaves(in_float64(projections, *given))

@@ -48,7 +48,7 @@ def saved(text):
 @pytest.mark.parametrize("name", LAYERS)
 def test_only_the_inputs_are_saved(name, outputs):
     layer, inputs = LAYERS[name]
-    pipeline = f"{PASS}{{outputs={outputs}}}"
+    pipeline = f"{PASS}{{recompute-outputs={outputs}}}"
     text = shp.rewrite(lower(step(layer), *ARGUMENTS), pipeline).text
     assert saved(text) == inputs + (not outputs)
     expected = in_float64(step(layer), *ARGUMENTS)
@@ -62,7 +62,7 @@ def test_a_norms_output():
 
     original = lower(step(normed), *ARGUMENTS)
     assert not shp.rewrite(original, PASS).report.entries
-    text = shp.rewrite(original, f"{PASS}{{outputs}}").text
+    text = shp.rewrite(original, f"{PASS}{{recompute-outputs}}").text
     assert saved(text) == 1
     expected = in_float64(step(normed), *ARGUMENTS)
     assert max(map(relative_error, run(text, *ARGUMENTS), expected)) < 1e-5

@@ -43,8 +43,9 @@ class CrossEntropyInChunks(Lowering[Form]):
     def composites(self) -> Sequence[Op]:
         """Inlines them all first, since their ops' constants and shardings come from outside."""
         for op in self.context.module.find(Composite):
-            if logits := cross_entropy.inline(self.context.rewriter, op):
-                self._inlined[logits.product] = logits
+            with self.context.attempt(op):
+                if logits := cross_entropy.inline(self.context.rewriter, op):
+                    self._inlined[logits.product] = logits
         return list(self._inlined)
 
     def emit(self, op: Op) -> None:

@@ -24,7 +24,7 @@ class Readers:
         pending, block = [product.result], product.block
         while pending and len(self.ops) < _MOST_OPS:
             for op in pending.pop().users:
-                if op.block != block or not op.results or not is_pure(op) or not op.is_static:
+                if op.block != block or not op.results or not _is_plain(op):
                     self.escapes.append(op)
                 elif op not in self.ops:
                     self.ops[op] = None
@@ -77,10 +77,15 @@ class Readers:
         for op in sorted(before - found, key=in_block_order):
             operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
             if not found.isdisjoint(_producers(operands)):
-                if not is_pure(op) or not op.is_static:
+                if not _is_plain(op):
                     raise Declined(f"{op.short_name} stands between the logits and their gradient")
                 found.add(op)
         return found
+
+
+def _is_plain(op: Op) -> bool:
+    """A marker counts, so that it is named as the wall that it is."""
+    return (is_pure(op) or op.is_marker) and op.is_static
 
 
 def _producers(values: Iterable[Value]) -> Iterable[Op]:
@@ -89,7 +94,9 @@ def _producers(values: Iterable[Value]) -> Iterable[Op]:
 
 def _source(value: Value) -> Value:
     """What it is a copy of, perhaps in another type or padded."""
-    while (op := value.producer) and op.short_name in (*traits.VIEWS, "convert", "pad", "slice"):
+    while (op := value.producer) and (
+        op.short_name in (*traits.VIEWS, "convert", "pad", "slice") or op.is_marker
+    ):
         value = op.operand
     return value
 
@@ -105,6 +112,6 @@ def _is_logged(total: Value) -> bool:
         for op in pending.pop().users:
             if op.short_name in ("log", "log_plus_one", "log2"):
                 return True
-            if op.short_name in (*traits.VIEWS, "abs", "convert"):
+            if op.short_name in (*traits.VIEWS, "abs", "convert") or op.is_marker:
                 pending.append(op.result)
     return False

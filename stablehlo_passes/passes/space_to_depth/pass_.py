@@ -130,7 +130,8 @@ class _Strided:
     def require_gain(self) -> None:
         conv, blocks = self.conv, self.blocks
         if not self._uses_tensor_cores:
-            raise Declined(f"in {type_name(conv.lhs.dtype)} it has no tensor cores to gain from")
+            name = type_name(conv.lhs.dtype)
+            raise Declined(f"space-to-depth is not known to pay in {name} without tensor cores")
         terms = conv.rhs.type.size // conv.rhs.shape[conv.dims.kernel_output]
         if 2 * terms * conv.result.type.size < _MIN_OPERATIONS:
             raise Declined("the convolution is too small for the rearranged copy to pay")
