@@ -70,8 +70,7 @@ class Builder:
             loc=self._location,
             ip=self._point,
         )
-        self.created.append(self.module.op(raw))
-        return self.created[-1]
+        return self._adopt(raw)
 
     def fill_region(
         self,
@@ -106,6 +105,10 @@ class Builder:
             raw.results[index].set_type(self.module.write_type(result))
         for name, value in (attrs or {}).items():
             raw.attributes[name] = attributes.encode(value, self.module.context)
+        return self._adopt(raw)
+
+    def _adopt(self, raw: Any) -> Op:
+        self.module.walks.clear()
         self.created.append(self.module.op(raw))
         return self.created[-1]
 

@@ -9,6 +9,7 @@ OWN_PREFIX = "stablehlo_passes."
 OWN_REGION = f"{OWN_PREFIX}generated"
 """Marks a loop or a conditional that a pass wrote out, and that no recognizer may raise again."""
 
+_GENERATED_OPS = ("stablehlo.if", "stablehlo.while")
 _COLLECTIVE_NAMES = """
     all_gather all_reduce all_to_all async_done async_start collective_broadcast collective_permute
     collective_reduce cross-replica-sum reduce_scatter
@@ -51,6 +52,6 @@ def ops_outside_own_decompositions(module: Module) -> list[Op]:
     }
     functions = [op for op in module.body.ops if op.attribute("sym_name") not in own]
     ops = [op for function in functions for op in function.nested_ops()]
-    marked = (op for op in ops if op.short_name in ("while", "if") and op.attribute(OWN_REGION))
+    marked = (op for op in ops if op.name in _GENERATED_OPS and op.attribute(OWN_REGION))
     generated = {inner for op in marked for inner in op.nested_ops()}
     return [op for op in ops if op not in generated]

@@ -321,6 +321,8 @@ class Block:
 
     def walk(self) -> list[Op]:
         """Every op at any depth, in order, each before those of its regions."""
+        if (known := self.module.walks.get(self.raw)) is not None:
+            return known.copy()
         found = []
         pending = self.ops[::-1]
         while pending:
@@ -329,7 +331,8 @@ class Block:
             if op.has_regions:
                 for block in reversed(op.regions):
                     pending += block.ops[::-1]
-        return found
+        self.module.walks[self.raw] = found
+        return found.copy()
 
 
 class Module:
@@ -343,6 +346,10 @@ class Module:
         """Under `freeze`, the device array that each argument of `main` among the weights holds."""
         self.is_simplified = False
         """Set by `simplify` and cleared by any replacement, so that no pass repeats it in vain."""
+        self.was_simplified = False
+        """Whether it ever was, so that its calls are inlined and the model's duplicates gone."""
+        self.walks: dict[Any, list[Op]] = {}
+        """The result of `Block.walk`. Whoever makes, moves or erases an op clears them all."""
         self._partial_sums: partial_sums.PartialSums | None = None
         self._ops: dict[int, Op] = {}
         self._values: dict[Any, Value] = {}
@@ -437,4 +444,5 @@ class Module:
             del self._values[value.raw]
             value.raw = _ERASED
         del self._ops[_address(op.raw)]
+        self.walks.clear()
         op.raw = _ERASED

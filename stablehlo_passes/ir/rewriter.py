@@ -50,6 +50,7 @@ class Rewriter(Builder):
     def move_before(self, ops: Iterable[Op], anchor: Op) -> None:
         for op in ops:
             op.raw.move_before(anchor.raw)
+        self.module.walks.clear()
 
     def add_argument(self, function: Function, tensor: TensorType) -> Value:
         """Append an argument. Calls of the function are not updated."""
@@ -117,8 +118,7 @@ class Rewriter(Builder):
             self._redirect(parameter, argument)
         self._relocate(copy, before, is_call=isinstance(owner, Function))
         returned = copy.returned
-        for op in copy.ops[:-1]:
-            op.raw.move_before(before.raw)
+        self.move_before(copy.ops[:-1], before)
         self.erase(holder)
         self.module.forget_partial_sums()
         return returned

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.framework.passes import Pass, PassContext, option
-from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.ir.ops import Composite
 
 
@@ -26,4 +25,3 @@ class ChunkCrossEntropy(Pass):
     def run(self, context: PassContext) -> None:
         if any(op.composite_name == cross_entropy.NAME for op in context.module.find(Composite)):
             CrossEntropyInChunks(context, self.chunks).run()
-            simplify(context.rewriter)  # So that a second run changes nothing.

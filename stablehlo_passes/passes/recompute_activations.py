@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from stablehlo_passes.analysis.stages import stage_of, stages_of
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.framework.simplification.simplifier import simplify_once
 from stablehlo_passes.ir import Op, Rewriter, Value, walls
 from stablehlo_passes.ir.effects import OWN_PREFIX, ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
@@ -39,7 +39,7 @@ class RecomputeActivations(Pass):
     min_elements: int = option(0, "leave smaller tensors alone", minimum=0)
 
     def run(self, context: PassContext) -> None:
-        simplify(context.rewriter)
+        simplify_once(context.rewriter)
         stages: dict[Op, int] = {}
         seen: set[Op] = set()
         chains = []

@@ -16,12 +16,21 @@ class Duplicates:
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Op] = {}
+        self._unread: dict[Hashable, Op | None] = {}
+        """By name and operands. Attributes are slow to read, so that waits for a second such op."""
 
     def earlier_equal(self, op: Op) -> Op | None:
         """Call this on each op of one block, in order. The caller minds walls."""
         # Two equal barriers ask for two recomputations.
         if isinstance(op, Barrier) or not all(value.is_static for value in op.results):
             return None
+        outline = op.name, *op.operands
+        if (first := self._unread.setdefault(outline, op)) is op:
+            return None
+        if first is not None and not first.is_erased:
+            self._seen[_fingerprint(first, {})] = first
+        self._unread[outline] = None
+
         key = _fingerprint(op, {})
         earlier = self._seen.get(key)
         if earlier is None or earlier.is_erased:

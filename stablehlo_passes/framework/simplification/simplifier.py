@@ -24,6 +24,12 @@ def simplify(rewriter: Rewriter, reorder: bool = False) -> Counter[str]:
     return Simplifier(rewriter, reorder).run()
 
 
+def simplify_once(rewriter: Rewriter) -> None:
+    """For a late pass that can match beside the few duplicates which other passes leave."""
+    if not rewriter.module.was_simplified:
+        simplify(rewriter)
+
+
 class Simplifier:
     """One run over a module."""
 
@@ -46,7 +52,7 @@ class Simplifier:
                     transposes = self._simplify_block(body)
                     if self._reorders:
                         self._reorder(body, transposes)
-        rewriter.module.is_simplified = True
+        rewriter.module.is_simplified = rewriter.module.was_simplified = True
         return +counts
 
     def _reorder(self, body: Block, transposes: list[Transpose]) -> None:

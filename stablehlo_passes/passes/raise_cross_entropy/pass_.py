@@ -8,13 +8,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends import lowerings
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.backends.chunks.parts import CHUNKED
 from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import Tuning, option
+from stablehlo_passes.framework.passes import PassContext, Tuning, option
+from stablehlo_passes.framework.simplification.simplifier import simplify_once
 from stablehlo_passes.ir import Op, walls
 from stablehlo_passes.ir.ops import Dot
 from stablehlo_passes.ir.ordering import early_users
@@ -41,6 +44,10 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
     only_profitable: bool = option(
         False, "raise only where chunks save a tenth of the memory for under 1% of the time"
     )
+
+    def run(self, context: PassContext) -> None:
+        simplify_once(context.rewriter)
+        self.visit_anchors(Search(context, ConstantValues(), Shardings(context.module)))
 
     def guesses(self, anchor: Op, search: Search) -> Iterator[Guess]:
         assert isinstance(anchor, Dot)
