@@ -29,7 +29,7 @@ sdy.mesh @mesh = <["x"=2]>
 func.func @main(%x: tensor<2x16x4xf32>, %w: tensor<1x4x2xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}, {}, {"x"}]>}, %gate: tensor<2x4xf32>) -> tensor<2x16x2xf32> {
   %spread = stablehlo.broadcast_in_dim %gate, dims = [0, 2] : (tensor<2x4xf32>) -> tensor<2x16x4xf32>
   %gated = stablehlo.multiply %x, %spread : tensor<2x16x4xf32>
-  // expected-remark @below {{the weights are sharded}}
+  // expected-remark @below {{the weights or the channels are sharded}}
   %y = stablehlo.convolution(%gated, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
       {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
       : (tensor<2x16x4xf32>, tensor<1x4x2xf32>) -> tensor<2x16x2xf32>

@@ -33,6 +33,7 @@ from stablehlo_passes.ir.types import Array
 from stablehlo_passes.ir.walls import before_annotations
 
 _MOST_SMALL_OPS = 8
+_CHEAP = (Broadcast, Elementwise, Iota, Pad, Reduce, Reshape, Scatter, ShardingConstraint, Slice)
 
 Labels = list[Hashable]
 """One for each dimension of a tensor. Equal labels in one op are one axis."""
@@ -110,20 +111,42 @@ def plan_rows(
     A large operand that is made from something smaller, such as a one-hot encoding, is planned too.
     Declines if an op mixes rows.
     """
-    planner = _Planner(RowPlan(rows.count), ops[0].result.type.size, constants)
-    planner.add(planner.step_giving(ops[0], rows))
-    for op in ops[1:]:
-        planner.add(planner.step_taking(op))
+    for with_products in (True, False):
+        planner = _Planner(ops, rows, constants, with_products)
+        if not planner.repeats_a_product():
+            break
     planner.plan.outputs = [planner.traced[value] for value in outputs]
     return planner.plan
 
 
 class _Planner:
-    def __init__(self, plan: RowPlan, size: int, constants: ConstantValues) -> None:
-        self.plan, self._size, self._constants = plan, size, constants
+    def __init__(
+        self, ops: Sequence[Op], rows: Rows, constants: ConstantValues, with_products: bool
+    ) -> None:
+        self.plan, self._constants = RowPlan(rows.count), constants
+        self._whole, self._with_products = ops[0].result.type, with_products
         self.traced: dict[Value, Part] = {}
         """What depends on the product."""
         self._provided: set[Part] = set()
+        self.add(self.step_giving(ops[0], rows))
+        for op in ops[1:]:
+            self.add(self.step_taking(op))
+
+    def repeats_a_product(self) -> bool:
+        """Whether another product that is planned, such as a teacher's, is also needed whole."""
+        planned = {step.op for step in self.plan.steps}
+        pending: list[Op] = [
+            op for op in planned if isinstance(op, Dot) and op.result not in self.traced
+        ]
+        seen = set(pending)
+        while pending:
+            for user in (user for x in pending.pop().results for user in x.users):
+                if user not in planned:
+                    return True
+                if user not in seen and user.result not in self.traced:
+                    seen.add(user)
+                    pending.append(user)
+        return False
 
     def add(self, step: Step) -> None:
         for operand in step.operands:
@@ -165,11 +188,18 @@ class _Planner:
         """Whether cheap ops make it, and it or a value shortly before is about as large."""
         values = {value}
         for _ in range(_MOST_SMALL_OPS):
-            ops = [x.producer for x in values if x.producer and _is_cheap(x.producer)]
-            if any(2 * op.result.type.size >= self._size for op in ops):
+            ops = [x.producer for x in values if x.producer and self._may_repeat(x.producer)]
+            if any(2 * op.result.type.size >= self._whole.size for op in ops):
                 return True
             values = {x for op in ops for x in op.operands}
         return False
+
+    def _may_repeat(self, op: Op) -> bool:
+        if len(op.results) != 1 or not op.is_static or op.wall:
+            return False
+        if isinstance(op, Dot):
+            return self._with_products and op.result.shape == self._whole.shape
+        return isinstance(op, _CHEAP)
 
     def step_giving(self, op: Op, rows: Rows) -> Step:
         if isinstance(op, Reshape):
@@ -178,11 +208,10 @@ class _Planner:
             return Step(op, [Part(op.operand, before)], [Part(op.result, rows)])
         if isinstance(op, Iota) and op.dim == rows.dim:
             raise _mixes_rows(op)
-        if isinstance(op, Pad):
-            before = self._moved(op, rows, backward=True)
-            return Step(
-                op, [Part(op.operand, before), Part(op.fill, None)], [Part(op.result, rows)]
-            )
+        if isinstance(op, Slice | Pad):
+            source = Part(op.operand, self._moved(op, rows, backward=True))
+            fill = [Part(x, None) for x in op.operands[1:]]
+            return Step(op, [source, *fill], [Part(op.result, rows)])
         return self._labelled_step(op, len(op.operands), rows)
 
     def step_taking(self, op: Op) -> Step:
@@ -246,17 +275,15 @@ class _Planner:
         for component, (dim, index) in enumerate(pairs):
             array = self._constants.array(index) if dim in op.dims.collapsed else None
             for along, size in enumerate(index.shape):
-                if array is not None and 1 < size == op.operand.shape[dim] and counts(array, along):
+                is_free = (
+                    operands[1][along] not in operands[0] and 1 < size == op.operand.shape[dim]
+                )
+                if array is not None and is_free and counts(array, along):
                     operands[0][dim] = operands[1][along]
                     counted[dim] = component
         if isinstance(op, Scatter):
             results[0] = operands[0]
         return counted
-
-
-def _is_cheap(op: Op) -> bool:
-    kinds = Broadcast | Elementwise | Iota | Pad | Reduce | Reshape | Scatter | ShardingConstraint
-    return isinstance(op, kinds) and len(op.results) == 1 and op.is_static and not op.wall
 
 
 def _step_along(

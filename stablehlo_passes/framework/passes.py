@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeGuard, TypeVar
 
 from stablehlo_passes.errors import Declined, PipelineError
 from stablehlo_passes.framework.report import Entry, Report
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Op, Rewriter, Source
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.precision import Rounding
 
 T = TypeVar("T")
@@ -76,6 +77,20 @@ class PassContext:
             self.declined(str(declined), op.source)
         else:
             self.rewriter.commit()
+
+    def each_supported(
+        self, is_candidate: Callable[[Op], TypeGuard[OpT]], require: Callable[[OpT], None]
+    ) -> Iterator[OpT]:
+        """The candidates that `require` does not decline.
+
+        All are judged before the first is given, since `Shardings` knows only the original values.
+        """
+        supported = []
+        for op in filter(is_candidate, ops_outside_own_decompositions(self.module)):
+            with self.attempt(op):
+                require(op)
+                supported.append(op)
+        return (op for op in supported if not op.is_erased)
 
 
 @dataclasses.dataclass(frozen=True)

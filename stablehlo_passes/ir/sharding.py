@@ -1,7 +1,7 @@
 """Shardy's attributes and ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
@@ -234,6 +234,25 @@ def transposed_sharding(constraint: Op, permutation: Sequence[int]) -> Any:
     dims = [old.dimension_shardings[dim] for dim in permutation]
     return sdy.TensorShardingAttr.get(
         old.mesh_or_ref, dims, old.replicated_axes, context=constraint.module.context
+    )
+
+
+def without_axes(constraint: Op, names: Collection[str]) -> Any:
+    """The `sharding` that says the same inside a region in which those mesh axes are manual."""
+    old, context = (
+        sdy.TensorShardingAttr(constraint.raw.attributes["sharding"]),
+        constraint.module.context,
+    )
+
+    def kept(axes: Iterable[Any]) -> list[Any]:
+        return [axis for axis in axes if sdy.AxisRefAttr(axis).name not in names]
+
+    dims = [
+        sdy.DimensionShardingAttr.get(kept(dim.axes), dim.is_closed, context=context)
+        for dim in map(sdy.DimensionShardingAttr, old.dimension_shardings)
+    ]
+    return sdy.TensorShardingAttr.get(
+        old.mesh_or_ref, dims, kept(old.replicated_axes), context=context
     )
 
 

@@ -8,12 +8,13 @@ own small matrix instead, and a batched product reads x as it is.
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeGuard
 
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
-from stablehlo_passes.ir import Builder, Value, walls
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir import Builder, Op, Value, walls
 from stablehlo_passes.ir.ops import Broadcast, Convolution, DotDims
 from stablehlo_passes.ir.types import BF16, F32, long_axes
 
@@ -30,26 +31,22 @@ class FoldGates(Pass):
     tuned_by = Tuning()
 
     def run(self, context: PassContext) -> None:
-        # Shardings are known only for the original values, so every decision comes first.
-        shardings, chosen = Shardings(context.module), []
-        for op in ops_outside_own_decompositions(context.module):
-            if isinstance(op, Convolution) and op.is_static and (gated := _gated_input(op)):
-                with context.attempt(op):
-                    _require_gain(op, shardings)
-                    decline_if_any(walls.between({*gated, op.rhs}, op.results))
-                    chosen.append(op)
-        for op in chosen:
-            if not op.is_erased and (gated := _gated_input(op)):
+        require = partial(_require_support, shardings=Shardings(context.module))
+        for op in context.each_supported(_is_gated, require):
+            if gated := _gated_input(op):
                 with context.attempt(op):
                     context.rewritten(f"folded a gate on {op.lhs.type} into weights", op.source)
                     context.rewriter.replace(op, _batched_product(context.rewriter, op, *gated))
 
 
+def _is_gated(op: Op) -> TypeGuard[Convolution]:
+    return isinstance(op, Convolution) and op.is_static and _gated_input(op) is not None
+
+
 def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
     """The input and its gate, if the convolution is a plain product that alone reads them."""
     dims, window, multiply = conv.dims, conv.window, walls.before_annotations(conv.lhs).producer
-    taps = [conv.rhs.shape[dim] for dim in dims.kernel_spatial]
-    is_plain = {*taps, *window.strides, *window.lhs_dilation} == {1} and not conv.is_grouped
+    is_plain = {*conv.taps, *window.strides, *window.lhs_dilation} == {1} and not conv.is_grouped
     if not is_plain or any(map(any, window.padding)):
         return None
     if (
@@ -69,15 +66,18 @@ def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
     return None
 
 
-def _require_gain(conv: Convolution, shardings: Shardings) -> None:
+def _require_support(conv: Convolution, shardings: Shardings) -> None:
     dims = conv.dims
+    decline_if_any(walls.between({*(_gated_input(conv) or ()), conv.rhs}, conv.results))
     if {x.dtype for x in (*conv.operands, conv.result)} not in ({BF16}, {F32}):
         raise Declined("a small gate could make the weights underflow in their type")
     pixels = math.prod(conv.lhs.shape[dim] for dim in dims.input_spatial)
     if pixels < _PIXELS_PER_OUTPUT * conv.rhs.shape[dims.kernel_output]:
         raise Declined("the image is too small for weights of its own to pay")
-    if shardings.splits(conv.rhs, range(conv.rhs.rank)):
-        raise Declined("the weights are sharded")
+    if shardings.splits(conv.rhs, range(conv.rhs.rank)) or shardings.splits(
+        conv.lhs, [dims.input_feature]
+    ):
+        raise Declined("the weights or the channels are sharded")
 
 
 def _batched_product(b: Builder, conv: Convolution, x: Value, gate: Value) -> Value:

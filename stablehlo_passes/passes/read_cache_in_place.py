@@ -63,7 +63,10 @@ class _Read:
     def of(op: Dot) -> "_Read | None":
         for position, large in enumerate(op.operands):
             batch = (op.dims.lhs_batch, op.dims.rhs_batch)[position]
-            is_interleaved = sorted(batch) == [*range(large.rank - 3), large.rank - 2]
+            is_interleaved = large.rank > 2 and sorted(batch) == [
+                *range(large.rank - 3),
+                large.rank - 2,
+            ]
             if not is_interleaved or len(op.contracted_dims[position]) != 1 or not large.type.size:
                 continue
             read = _Read(op, position, _repeats_of(large))
@@ -90,8 +93,10 @@ class _Read:
             raise Declined(reasons[0])
         if not all(is_float(x.dtype) for x in (*self.op.operands, self.op.result)):
             raise Declined("the product is not of floats")
-        if any(shardings.splits(x, [large.rank - 2]) for x in (large, self.cache)):
-            raise Declined("its heads are sharded, so joining them would add communication")
+        if any(shardings.splits(x, range(large.rank)[-3:]) for x in (large, self.cache)):
+            raise Declined(
+                "its heads, positions or depth are sharded, so this would add communication"
+            )
 
     def build(self, b: Builder) -> Value:
         op, cache, position = self.op, self.cache, self.position

@@ -9,19 +9,18 @@ The forward pass is then left with the plain function, which cuBLAS can fuse int
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.stages import stage_of, stages_of
+from stablehlo_passes.analysis.stages import RECOMPUTES, recomputes, stage_of, stages_of
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
 from stablehlo_passes.ir import Op, Rewriter, Value, walls
-from stablehlo_passes.ir.effects import OWN_PREFIX, ops_outside_own_decompositions
+from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
-from stablehlo_passes.ir.ops import Barrier, Broadcast, Constant, Elementwise, Product
+from stablehlo_passes.ir.ops import Broadcast, Constant, Elementwise, Product
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.sharding import final_uses
 from stablehlo_passes.ir.types import is_float
 
-_MARK = f"{OWN_PREFIX}recomputes"
 _COSTLY = ("exponential", "exponential_minus_one", "logistic", "tanh", "chlo.erf", "chlo.erfc")
 
 
@@ -141,9 +140,7 @@ class _Chain:
     def saves_bytes(self) -> bool:
         """An input that a later stage reads anyway costs nothing to keep."""
         inputs = self._inputs
-        if not inputs or any(
-            isinstance(x.producer, Barrier) and _is_ours(x.producer) for x in inputs
-        ):
+        if not inputs or any(recomputes(x.producer) for x in inputs):
             return False
         added = (
             x for x in inputs if all(self._stages.get(user, 0) <= self._stage for user in x.users)
@@ -157,17 +154,13 @@ class _Chain:
                 b.insert_after(x.producer)
             else:
                 b.insert_before(x.block.first_op)
-            [copies[x]] = b.barrier(x, attrs={_MARK: True})
+            [copies[x]] = b.barrier(x, attrs={RECOMPUTES: True})
         for op in self.needed:
             b.insert_after(op)
             copies[op.result] = b.clone(op, [copies.get(x, x) for x in op.operands]).result
         for value, late in self._late.items():
             for user, position in late:
                 b.set_operand(user, position, copies[value])
-
-
-def _is_ours(barrier: Op) -> bool:
-    return bool(barrier.attribute(_MARK))
 
 
 def _is_small(value: Value) -> bool:

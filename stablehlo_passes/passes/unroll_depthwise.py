@@ -11,12 +11,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeGuard
 
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.ir import Builder, Value, sharding, traits
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir import Builder, Op, Value, sharding, traits
 from stablehlo_passes.ir.ops import Convolution, Elementwise
 from stablehlo_passes.ir.types import F32, HALF_TYPES
 
@@ -38,24 +39,17 @@ class UnrollDepthwise(Pass):
     )
 
     def run(self, context: PassContext) -> None:
-        # Shardings are known only for the original values, so every decision comes first.
-        shardings, chosen = Shardings(context.module), []
-        for op in ops_outside_own_decompositions(context.module):
-            if isinstance(op, Convolution) and op.rhs.is_static and _is_depthwise(op):
-                with context.attempt(op):
-                    self._require_support(op, shardings)
-                    chosen.append(op)
-        for op in chosen:
-            if not op.is_erased:
-                with context.attempt(op):
-                    taps = "x".join(map(str, _taps(op)))
-                    context.rewritten(f"unrolled a {taps} depthwise convolution", op.source)
-                    context.rewriter.replace(op, _unrolled(op, context.rewriter))
+        require = partial(self._require_support, shardings=Shardings(context.module))
+        for op in context.each_supported(_is_depthwise, require):
+            with context.attempt(op):
+                taps = "x".join(map(str, op.taps))
+                context.rewritten(f"unrolled a {taps} depthwise convolution", op.source)
+                context.rewriter.replace(op, _unrolled(op, context.rewriter))
 
     def _require_support(self, conv: Convolution, shardings: Shardings) -> None:
         conv.require_static()
         conv.require_no_wall()
-        window, taps = conv.window, math.prod(_taps(conv))
+        window, taps = conv.window, math.prod(conv.taps)
         if any(x.dtype not in (*HALF_TYPES, F32) for x in (*conv.operands, conv.result)):
             raise Declined("only f16, bf16 and f32 are unrolled")
         if max(window.lhs_dilation, default=1) > 1 or any(window.reversal):
@@ -71,13 +65,11 @@ class UnrollDepthwise(Pass):
                 raise Declined("no elementwise op beside it would fuse with it")
 
 
-def _is_depthwise(conv: Convolution) -> bool:
-    dims, shape = conv.dims, conv.rhs.shape
-    return shape[dims.kernel_input] == 1 < conv.feature_groups == shape[dims.kernel_output]
-
-
-def _taps(conv: Convolution) -> list[int]:
-    return [conv.rhs.shape[dim] for dim in conv.dims.kernel_spatial]
+def _is_depthwise(op: Op) -> TypeGuard[Convolution]:
+    if not isinstance(op, Convolution) or not op.rhs.is_static:
+        return False
+    dims, shape = op.dims, op.rhs.shape
+    return shape[dims.kernel_input] == 1 < op.feature_groups == shape[dims.kernel_output]
 
 
 def _has_elementwise_neighbour(conv: Convolution) -> bool:
@@ -103,7 +95,7 @@ def _unrolled(conv: Convolution, b: Builder) -> Value:
     strides, channels = in_order(1, 1, window.strides), result.shape[dims.output_feature]
 
     total = None
-    for tap in itertools.product(*map(range, _taps(conv))):
+    for tap in itertools.product(*map(range, conv.taps)):
         starts = in_order(0, 0, [t * d for t, d in zip(tap, window.rhs_dilation, strict=True)])
         limits = [
             s + (n - 1) * step + 1 for s, n, step in zip(starts, result.shape, strides, strict=True)

@@ -132,6 +132,33 @@ def test_the_losses_of_single_tokens_without_a_gradient():
     assert_chunked(losses, *arguments((1, 33)))
 
 
+def test_a_teachers_logits():
+    def loss(w, labels, x, teacher):
+        return optax.softmax_cross_entropy(x @ w, jax.nn.softmax(x @ teacher)).mean()
+
+    w, teacher = (normal((WIDTH, WORDS), "float32", seed) for seed in (1, 2))
+    assert_chunked(jax.grad(loss), w, np.zeros(33, int), normal((33, WIDTH), "float32"), teacher)
+
+
+def test_a_teachers_logits_that_are_returned_are_computed_once():
+    def losses(w, x, teacher):
+        return optax.softmax_cross_entropy(x @ w, x @ teacher), x @ teacher
+
+    w, x = normal((WIDTH, WORDS), "float32"), normal((33, WIDTH), "float32")
+    assert shp.rewrite(lower(losses, w, x, w), PIPELINE).text.count("dot_general") == 3
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_targets_on_the_diagonal(axis):
+    def loss(x, y):
+        targets = jnp.zeros((8, 8), x.dtype).at[np.arange(8), np.arange(8)].set(1)
+        return -(targets * jax.nn.log_softmax(x @ y.T, axis)).sum()
+
+    given = [normal((8, WIDTH), "float32", seed) for seed in range(2)]
+    fast = shp.optimize(jax.grad(loss), pipeline=PIPELINE, fallback=False)
+    assert relative_error(fast(*given), in_float64(jax.grad(loss), *given)) < 2e-6
+
+
 def test_the_gradient_is_added_up_in_f32():
     """In bf16, a sum of equal chunks would stop growing after 256."""
 
@@ -183,13 +210,13 @@ def test_the_composite_runs_by_itself_and_is_raised_once():
     assert not shp.rewrite(chunked, PIPELINE).report.entries
 
 
-def decoder_step(tokens, width, words, layers=0):
+def decoder_step(tokens, width, words, layers=0, dtype=jnp.bfloat16):
     def loss(weights, x, labels):
         for w in weights["layers"]:
             x = jnp.tanh(x @ w)
         return integer_loss((x @ weights["words"]).astype(jnp.float32), labels).mean()
 
-    def shaped(*shape, dtype=jnp.bfloat16):
+    def shaped(*shape, dtype=dtype):
         return jax.ShapeDtypeStruct(shape, dtype)
 
     weights = {"layers": [shaped(width, width)] * layers, "words": shaped(width, words)}
@@ -200,6 +227,7 @@ def decoder_step(tokens, width, words, layers=0):
     ("sizes", "outcome"),
     [
         ((16384, 2048, 128000, 8), "in up to 8 chunks"),
+        ((16384, 768, 50257, 8, jnp.float32), "in up to 8 chunks"),
         ((2048, 2048, 128000), "chunks would be too small"),
         ((16384, 4096, 8192, 32), "too small a part of the memory"),
         ((8192, 64, 128000), "cost over 1% of the time"),
@@ -213,15 +241,17 @@ def test_what_default_takes(sizes, outcome):
 LAYOUTS = {
     "data": (P(), P("data")),
     "FSDP": (P("data"), P("data")),
+    "FSDP by width": (P(None, "model"), P("model")),
     "vocabulary": (P("model"), P()),
     "both": (P("model"), P("data")),
 }
 
 
-def on_a_mesh(layout, kind=AxisType.Auto, shape=(8, 9)):
+def on_a_mesh(layout, kind=AxisType.Auto, shape=(8, 15)):
     mesh = jax.make_mesh((4, 2), ("data", "model"), axis_types=(kind,) * 2)
     words, tokens = (NamedSharding(mesh, spec) for spec in LAYOUTS[layout])
-    return jax.device_put(arguments(shape), (words, tokens, tokens)), mesh
+    weights = {"words": words, "bias": NamedSharding(mesh, P(*words.spec[:1]))}
+    return jax.device_put(arguments(shape), (weights, tokens, tokens)), mesh
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
@@ -230,11 +260,26 @@ class TestOnAMesh:
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_results(self, layout, loss):
         function = step(LOSSES[loss])
-        expected = in_float64(function, *arguments((8, 9)))
+        expected = in_float64(function, *arguments((8, 15)))
         assert_chunked(function, *on_a_mesh(layout)[0], expected=expected)
 
+    def test_tokens_and_words_along_one_axis_are_declined_if_the_weight_is_the_larger(self):
+        text = lower(step(LOSSES["shifted"]), *on_a_mesh("FSDP", shape=(8, 9))[0])
+        assert "along the same axis" in str(shp.rewrite(text, RAISE).report)
+
+    def test_a_constraint_on_the_logits_still_holds(self):
+        (given, mesh), spec = on_a_mesh("data"), P("data", None, "model")
+
+        def loss(logits, labels):
+            logits = jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, spec))
+            return integer_loss(logits, labels).mean()
+
+        expected = in_float64(step(LOSSES["integer labels"]), *arguments((8, 15)))
+        text = assert_chunked(step(loss), *given, expected=expected).lower(*given).as_text()
+        assert re.search(r'sharding_constraint.*"model"}\]> : tensor<\d+x\d+x104', text)
+
     def test_an_explicit_mesh(self):
-        expected = in_float64(step(LOSSES["one-hot"]), *arguments((8, 9)))
+        expected = in_float64(step(LOSSES["one-hot"]), *arguments((8, 15)))
         given, mesh = on_a_mesh("data", AxisType.Explicit)
         with jax.set_mesh(mesh):
             assert_chunked(step(LOSSES["one-hot"]), *given, expected=expected)

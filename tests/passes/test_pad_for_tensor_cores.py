@@ -294,3 +294,16 @@ def test_padded_products_agree_on_the_gpu():
     results = [run(module, *arguments, platform="cuda") for module in (padded, text)]
     for after, before in zip(*results, strict=True):
         assert relative_error(after, before) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_returned_f32_logits_are_computed_in_aligned_pieces(is_tied):
+    def logits(x, w, bias):
+        return x @ (w.T if is_tied else w) + bias
+
+    shapes = (2048, 512), (16411, 512) if is_tied else (512, 16411), (16411,)
+    given = [integers(shape, np.float32, seed) for seed, shape in enumerate(shapes)]
+    fast = shp.optimize(logits, target="cuda", require=[PASS])
+    assert "computed 16411 columns 1088 at a time" in str(fast.report(*given))
+    assert np.array_equal(fast(*given), logits(*given))

@@ -63,3 +63,8 @@ def test_xla_copies_no_cache(function):
     text = lower(function, q, cache, cache)
     before, after = map(offline_gpu.compile_for_h100, (text, shp.rewrite(text, target="cuda").text))
     assert after.temporary_bytes < 2 * np.prod(cache.shape) / 2 < before.temporary_bytes
+
+
+def test_a_batch_of_vectors_is_no_cache():
+    x = normal((4, 8))
+    assert not shp.rewrite(lower(jax.vmap(jnp.dot), x, x), PASS).report.entries

@@ -56,6 +56,12 @@ def test_only_the_inputs_are_saved(name, outputs):
     assert not shp.rewrite(text, pipeline).report.entries
 
 
+def test_products_that_are_kept_apart_start_no_new_stage():
+    pipeline = f"{PASS},separate-products"
+    once = shp.rewrite(lower(step(LAYERS["SwiGLU"][0]), *ARGUMENTS), pipeline)
+    assert not shp.rewrite(once.text, pipeline).report.entries
+
+
 def test_a_norms_output():
     def normed(h, _):
         return jax.nn.standardize(h) * jnp.arange(HIDDEN)

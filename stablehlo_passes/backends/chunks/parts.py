@@ -1,14 +1,14 @@
 """Builds a plan's ops for some of the rows."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stablehlo_passes.analysis.rows import Part, RowPlan, Rows, Step
-from stablehlo_passes.ir import Builder, TensorType, Value
+from stablehlo_passes.ir import Builder, TensorType, Value, sharding
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import Dot, Gather, Pad, Reduce, Scatter, ShardingConstraint, Slice
-from stablehlo_passes.ir.types import F32, HALF_TYPES, I32
+from stablehlo_passes.ir.types import F32, I32, holds
 
 CHUNKED = f"{OWN_PREFIX}chunked"
 """Marks the product of a chunk, which is not to be split again."""
@@ -26,9 +26,16 @@ class Window:
 class PartBuilder:
     """Without a `window`, every tensor must have all the plan's rows, as on one device's shard."""
 
-    def __init__(self, b: Builder, plan: RowPlan, count: int, window: Window | None = None) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        plan: RowPlan,
+        count: int,
+        window: Window | None = None,
+        manual_axes: Collection[str] = (),
+    ) -> None:
         self._b, self._plan, self._count, self._window = b, plan, count, window
-        self.keeps_constraints = True
+        self._manual_axes = manual_axes
 
     def build(self, inputs: Mapping[Part, Value]) -> list[Value]:
         """Gives the outputs. A sum over a chunk's rows is in f32 at least."""
@@ -45,11 +52,12 @@ class PartBuilder:
         b, op = self._b, step.op
         b.locate_at(op)
         types = [self._type_of(part) for part in step.results]
-        if isinstance(op, ShardingConstraint) and not self.keeps_constraints:
-            return operands
+        if isinstance(op, ShardingConstraint) and self._manual_axes:
+            attribute = sharding.without_axes(op, self._manual_axes)
+            return list(b.clone(op, operands, types, {"sharding": attribute}).results)
         if isinstance(op, Slice | Pad):
             return [self._slice_or_pad(op, step, operands)]
-        if step.is_sum and self._window and op.result.dtype in HALF_TYPES:
+        if step.is_sum and self._window and holds(F32, op.result.dtype):
             if isinstance(op, Reduce):
                 return [b.reduce("add", b.convert(operands[0], F32), op.dims)]
             if isinstance(op, Dot) and not op.algorithm_types:
@@ -57,8 +65,11 @@ class PartBuilder:
         if isinstance(op, Gather | Scatter) and step.counted is not None:
             operands[1] = self._renumbered(operands[1], op, step)
         attrs: dict[str, Any] = {CHUNKED: True} if self._window and isinstance(op, Dot) else {}
-        if isinstance(op, Gather):
-            attrs["slice_sizes"] = tuple(map(min, op.slice_sizes, operands[0].shape))
+        if isinstance(op, Gather) and (rows := step.operands[0].rows):
+            is_whole = rows.dim not in op.dims.collapsed + op.dims.operand_batch
+            attrs["slice_sizes"] = (
+                rows.resized(op.slice_sizes, self._count) if is_whole else op.slice_sizes
+            )
         return list(b.clone(op, operands, types, attrs).results)
 
     def _type_of(self, part: Part) -> TensorType:

@@ -16,8 +16,8 @@ _FEWEST_TOKENS = 1024
 _FEWEST_SAVED_BYTES = 1 << 27
 _LEAST_SAVING, _MOST_DELAY = 0.1, 0.01
 _BYTES_PER_SECOND, _OPERATIONS_PER_SECOND = 3.4e12, 650e12
-_SECONDS_PER_CHUNK = 20e-6
-"""For launching its kernels."""
+_SECONDS_PER_CHUNK = 12e-6
+"""For launching its half a dozen kernels."""
 
 
 def local_tokens(logits: Logits, shardings: Shardings) -> int:

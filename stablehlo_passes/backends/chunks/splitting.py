@@ -1,6 +1,6 @@
 """Chooses the axis along which a product and its users are split, on one device or on a mesh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
@@ -11,7 +11,7 @@ from stablehlo_passes.backends.chunks.parts import PartBuilder
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Builder, Value, sharding
-from stablehlo_passes.ir.ops import Reshape
+from stablehlo_passes.ir.ops import Reshape, ShardingConstraint
 from stablehlo_passes.ir.sharding import Mesh, MeshAxis, shard_count
 
 
@@ -30,7 +30,11 @@ class Splitting:
         """Declines unless the ops can be split."""
         mesh, sharded = sharded_tokens(logits, shardings)
         if not sharded:
-            return Splitting(logits, _best_plan(logits, chunks), chunks)
+            plans = _plans(logits, _candidates(logits, logits.token_dims))
+            local = [plan for plan in plans if not _slices_shards(plan, shardings)]
+            if not local:
+                raise Declined("its operands' tokens are sharded, and the logits' are not")
+            return Splitting(logits, _best_plan(local, chunks), chunks)
         (dim, axes), *others = sharded.items()
         if others or not all(axis.is_whole for axis in axes):
             raise Declined("its tokens are sharded along several dimensions")
@@ -81,11 +85,12 @@ class Splitting:
     def _on_shard(self, b: Builder, shards: Sequence[Value]) -> list[Value]:
         """Builds the ops whole, only to plan them and to build them again in chunks."""
         plan, start = self.plan, len(b.created)
-        builder = PartBuilder(b, plan, plan.total // shard_count(self.axes))
-        builder.keeps_constraints = False  # They name the axes that are manual here.
+        count, names = plan.total // shard_count(self.axes), {axis.name for axis in self.axes}
+        builder = PartBuilder(b, plan, count, manual_axes=names)
         whole = builder.build(dict(zip(plan.inputs, shards, strict=True)))
         local = self.logits.among(b.created[start:], whole)
-        results = self._in_chunks(b, _best_plan(local, self.chunks))
+        plans = _plans(local, _candidates(local, local.token_dims))
+        results = self._in_chunks(b, _best_plan(plans, self.chunks))
         pairs = zip(results, plan.outputs, strict=True)
         return [x if part.rows else b.reshape(x, (1, *x.shape)) for x, part in pairs]
 
@@ -93,32 +98,39 @@ class Splitting:
 def sharded_tokens(
     logits: Logits, shardings: Shardings
 ) -> tuple[Mesh | None, dict[int, tuple[MeshAxis, ...]]]:
-    """The mesh axes for each sharded dimension of tokens in the product's result.
-
-    Where the weight wants the same axes for its words, XLA gathers it, so the operand decides.
-    """
+    """The mesh axes for each sharded dimension of tokens in the product's result."""
     product, position = logits.product, 1 - logits.weight_position
-    hidden = product.operands[position]
+    hidden, dims = product.operands[position], logits.token_dims
     free = [dim for dim in range(hidden.rank) if dim not in product.contracted_dims[position]]
-    for value, dims in ((hidden, free), (product.result, logits.token_dims)):
-        if found := shardings.of(value):
-            pairs = zip(logits.token_dims, (found.dims[dim] for dim in dims), strict=True)
-            if sharded := {dim: axes for dim, axes in pairs if shard_count(axes) > 1}:
-                return found.mesh, sharded
-    return None, {}
+    value, words = product.result, set(range(product.result.rank)) - set(dims)
+    is_chosen = any(isinstance(op, ShardingConstraint) for op in logits.ops)
+    if shardings.axes(hidden, free) & shardings.axes(value, words):
+        # XLA gathers one of the two operands. The smaller can be no worse than its choice.
+        if is_chosen or logits.weight.type.size > hidden.type.size:
+            raise Declined("its tokens and its words are sharded along the same axis")
+    if not shardings.axes(value, dims) and not is_chosen:
+        value, dims = hidden, tuple(free)
+    if (found := shardings.of(value)) is None:
+        return None, {}
+    pairs = zip(logits.token_dims, (found.dims[dim] for dim in dims), strict=True)
+    return found.mesh, {dim: axes for dim, axes in pairs if shard_count(axes) > 1}
 
 
-def _best_plan(logits: Logits, chunks: int) -> RowPlan:
+def _slices_shards(plan: RowPlan, shardings: Shardings) -> bool:
+    return any(rows and shardings.splits(x, [rows.dim]) for x, rows in plan.inputs + plan.outputs)
+
+
+def _best_plan(plans: Sequence[RowPlan], chunks: int) -> RowPlan:
     """The one with the smallest chunks, and then with the fewest rows that are computed twice."""
 
     def cost(plan: RowPlan) -> tuple[float, int]:
         size = chunk_size(plan.total, chunks)
         return round(size / plan.total * chunks, 1), -plan.total % size
 
-    return min(_plans(logits, list(_candidates(logits, logits.token_dims))), key=cost)
+    return min(plans, key=cost)
 
 
-def _plans(logits: Logits, candidates: Sequence[Rows]) -> list[RowPlan]:
+def _plans(logits: Logits, candidates: Iterable[Rows]) -> list[RowPlan]:
     plans, reasons, constants = [], [], ConstantValues()
     for rows in candidates:
         try:

@@ -145,6 +145,11 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
         )
 
     @property
+    def taps(self) -> Dims:
+        """The filter's size in each spatial dimension."""
+        return tuple(self.rhs.shape[dim] for dim in self.dims.kernel_spatial)
+
+    @property
     def feature_groups(self) -> int:
         return int(self.attribute("feature_group_count"))
 

@@ -9,16 +9,16 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.rows import RowPlan, Rows, plan_rows
 from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.ir import Op, Rewriter, traits
-from stablehlo_passes.ir.ops import Dot, Elementwise, Product
+from stablehlo_passes.ir import Op, Rewriter, Value, traits
+from stablehlo_passes.ir.ops import Constant, Dot, Elementwise, Product
 from stablehlo_passes.ir.types import F32, round_up
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan
 from stablehlo_passes.passes.pad_for_tensor_cores.profit import WIDE_MULTIPLE
-from stablehlo_passes.passes.pad_for_tensor_cores.sides import RESULT
+from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT
 
 _FEWEST_BYTES = 1 << 27
 _FEWEST_COLUMNS = 1 << 14
-_PIECES = 8
+_PIECES = 16
 
 
 def pieces_for(op: Product, padding: Plan) -> RowPlan | None:
@@ -28,6 +28,9 @@ def pieces_for(op: Product, padding: Plan) -> RowPlan | None:
     if not isinstance(op, Dot) or op.lhs.dtype != F32 or op.module.partitions > 1:
         return None
     if others or dim is None or not is_large or side.size < _FEWEST_COLUMNS:
+        return None
+    # A weight's gradient is such a result too, but its operand is padded already.
+    if not _is_weight(op.lhs if side.dims[LHS] is not None else op.rhs):
         return None
     ops: list[Op] = [op]
     while (user := ops[-1].result.sole_user) and user.block == op.block and _only_passes_on(user):
@@ -47,6 +50,12 @@ def compute_in_pieces(pieces: RowPlan, rewriter: Rewriter) -> int:
     rewriter.insert_before(last)
     rewriter.replace(last, *in_chunks(rewriter, pieces, width))
     return width
+
+
+def _is_weight(value: Value) -> bool:
+    while (op := value.producer) and op.short_name in (*traits.VIEWS, "convert"):
+        value = op.operand
+    return op is None or isinstance(op, Constant)
 
 
 def _only_passes_on(op: Op) -> bool:

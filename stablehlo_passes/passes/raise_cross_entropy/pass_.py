@@ -29,7 +29,7 @@ Guess = tuple[Readers, int]
 """With the position of the weight among the product's operands."""
 
 _FEWEST_BYTES = 1 << 27
-_MOST_PADDING = 1.25
+_MOST_PADDING = 4
 
 
 @dataclass(frozen=True)

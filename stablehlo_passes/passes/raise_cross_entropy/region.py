@@ -11,6 +11,11 @@ from stablehlo_passes.ir.ordering import in_block_order
 
 _MOST_OPS = 500
 """A loss has a few dozen. The bound keeps the search from running through a whole model."""
+_ESCAPES = {
+    "func.return": "are returned",
+    "stablehlo.return": "leave their loop or branch; if for its gradient, take that inside it",
+    "sdy.return": "leave their shard_map; if for its gradient, take that inside it",
+}
 
 
 class Readers:
@@ -56,8 +61,8 @@ class Readers:
     def logits(self, weight_position: int) -> Logits:
         """With the small ops that lead from one reader to another."""
         if self.escapes or not self.is_complete:
-            user = self.escapes[0].short_name if self.escapes else "too many ops"
-            use = "are returned" if user.endswith("return") else f"are also used by {user}"
+            user = self.escapes[0].name if self.escapes else "too many ops"
+            use = _ESCAPES.get(user, f"are also used by {user.removeprefix('stablehlo.')}")
             raise Declined(f"the logits, or values as large that come from them, {use}")
         ops = sorted(self._with_ops_between(), key=in_block_order)
         inside = set(ops)
