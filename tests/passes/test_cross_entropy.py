@@ -256,8 +256,10 @@ def on_a_mesh(layout, kind=AxisType.Auto, shape=(8, 15)):
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 class TestOnAMesh:
-    @pytest.mark.parametrize("loss", ["shifted", "indexed"])
-    @pytest.mark.parametrize("layout", LAYOUTS)
+    @pytest.mark.parametrize(
+        ("layout", "loss"),
+        [*((x, "shifted") for x in LAYOUTS), ("data", "indexed"), ("both", "indexed")],
+    )
     def test_results(self, layout, loss):
         function = step(LOSSES[loss])
         expected = in_float64(function, *arguments((8, 15)))

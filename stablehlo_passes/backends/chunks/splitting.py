@@ -104,10 +104,10 @@ def sharded_tokens(
     free = [dim for dim in range(hidden.rank) if dim not in product.contracted_dims[position]]
     value, words = product.result, set(range(product.result.rank)) - set(dims)
     is_chosen = any(isinstance(op, ShardingConstraint) for op in logits.ops)
-    if shardings.axes(hidden, free) & shardings.axes(value, words):
-        # XLA gathers one of the two operands. The smaller can be no worse than its choice.
-        if is_chosen or logits.weight.type.size > hidden.type.size:
-            raise Declined("its tokens and its words are sharded along the same axis")
+    # With both on one axis XLA gathers an operand, and the smaller can be no worse than its choice.
+    may_gather = not is_chosen and logits.weight.type.size <= hidden.type.size
+    if shardings.axes(hidden, free) & shardings.axes(value, words) and not may_gather:
+        raise Declined("its tokens and its words are sharded along the same axis")
     if not shardings.axes(value, dims) and not is_chosen:
         value, dims = hidden, tuple(free)
     if (found := shardings.of(value)) is None:
