@@ -16,7 +16,7 @@ from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.types import F32, I32
 
 _MAX_SCORES = 1 << 25
-_MIN_CHUNKS = 4
+_MIN_CHUNKS = 16
 
 
 class Chunk(NamedTuple):
