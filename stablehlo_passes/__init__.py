@@ -8,10 +8,22 @@ import jax  # noqa: F401  (It quiets XLA's log, but only if it is imported befor
 from stablehlo_passes.backends.cudnn.handler import registration as _registration
 from stablehlo_passes.errors import Error
 from stablehlo_passes.framework.report import Report
+from stablehlo_passes.runtime.enabling.switch import Enabled, enable
 from stablehlo_passes.runtime.freezing.frozen import Frozen, freeze
 from stablehlo_passes.runtime.optimizing import Optimized, optimize
 from stablehlo_passes.runtime.rewriting import Rewritten, rewrite
 
-__all__ = ["Error", "Frozen", "Optimized", "Report", "Rewritten", "freeze", "optimize", "rewrite"]
+__all__ = [
+    "Enabled",
+    "Error",
+    "Frozen",
+    "Optimized",
+    "Report",
+    "Rewritten",
+    "enable",
+    "freeze",
+    "optimize",
+    "rewrite",
+]
 
 _registration.register_targets()

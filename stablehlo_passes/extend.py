@@ -7,6 +7,7 @@ from stablehlo_passes import pipelines
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import OpPass, Pass, PassContext, option
 from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Module, Op, Value, ops
 from stablehlo_passes.ir.precision import Rounding
@@ -22,6 +23,7 @@ __all__ = [
     "Declined",
     "FoldBf16Conversions",
     "FormulaRecognizer",
+    "Gain",
     "Op",
     "OpPass",
     "Pass",

@@ -10,6 +10,7 @@ from stablehlo_passes.errors import PipelineError
 from stablehlo_passes.framework import pipeline_text, plugins
 from stablehlo_passes.framework.passes import Pass
 from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.reporting import gains
 from stablehlo_passes.framework.running import run_pass
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module
@@ -64,6 +65,8 @@ _BUILT_IN: list[type[Pass]] = [
     ExpandCudnnCalls,
 ]
 PASSES = {cls.name: cls for cls in _BUILT_IN}
+for _cls in _BUILT_IN:
+    gains.declare(_cls.name, _cls.gain, _cls.lowers)
 
 
 def with_lowerings(step: Pass) -> list[Pass]:
@@ -124,6 +127,7 @@ def register(cls: type[Pass]) -> type[Pass]:
         raise PipelineError(f"{cls!r} is not a complete Pass with a `name` and `exact`")
     if cls.name in PIPELINES or PASSES.setdefault(cls.name, cls) is not cls:
         raise PipelineError(f"the name '{cls.name}' is taken")
+    gains.declare(cls.name, cls.gain, cls.lowers)
     return cls
 
 

@@ -24,7 +24,9 @@ def blocks(page, language):
 
 def pages_with(language):
     pages = [page for page in sorted(DOCS.glob("*.md")) if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    slow = {"recipes.md": [pytest.mark.slow, pytest.mark.each_jax]}
+    cases = [pytest.param(page, marks=slow.get(page.name, ()), id=page.name) for page in pages]
+    return pytest.mark.parametrize("page", cases)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What users stored with an earlier release still opens, and means the same."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -119,3 +120,18 @@ def test_a_cross_entropy_composite_of_version_1():
     given = normal((4, 6), "float32"), normal((8, 4), "float32", 1)
     expected = jax.value_and_grad(lambda w, x: jax.nn.logsumexp(x @ w, -1).sum())(*given)
     assert max(map(relative_error, run(result.text, *given), expected)) < 1e-6
+
+
+def test_a_report_of_version_3():
+    text = (STORED / "report_3.json").read_text()
+    report = shp.Report.from_json(text)
+    [entry] = report.entries
+    assert (report.program, entry.source.file) == ("jit(train_step)", "train.py")
+    assert (entry.place, entry.layer.scope) == ("models/gpt.py:40", "GPT/head")
+    assert report.verdict.startswith("Should run faster: 1 product padded for tensor cores. What")
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_report_is_written_in_the_first_version_that_holds_it(version):
+    text = (STORED / f"report_{version}.json").read_text()
+    assert json.loads(shp.Report.from_json(text).to_json()) == json.loads(text)

@@ -8,6 +8,7 @@ from stablehlo_passes.cli.jobs import Job, read_jobs
 from stablehlo_passes.cli.options import add_argument_options, add_common_options
 from stablehlo_passes.errors import Error, MismatchError
 from stablehlo_passes.framework.report import Report
+from stablehlo_passes.runtime import progress
 from stablehlo_passes.runtime.checking import Baseline
 
 
@@ -40,8 +41,9 @@ def _blame(job: Job, baseline: Baseline, report: Report) -> str:
     """Find, by bisection, a rewrite before which the results agree and after which they don't."""
 
     def differs_after(count: int) -> bool:
-        module, so_far = job.rewrite(count, quiet=True)
-        return not baseline.compare(baseline.compile(module), so_far).agrees
+        with progress.step(f"looking for the fault, with {count} rewrite(s)"):
+            module, so_far = job.rewrite(count, quiet=True)
+            return not baseline.compare(baseline.compile(module), so_far).agrees
 
     rewrites = report.rewrites()
     count = bisect.bisect_left(range(len(rewrites)), True, key=differs_after)

@@ -14,7 +14,7 @@ from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array
 from stablehlo_passes.pipelines import run_on_a_copy
-from stablehlo_passes.runtime import arguments, execution
+from stablehlo_passes.runtime import arguments, execution, progress
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.loading import load
@@ -36,9 +36,10 @@ class Job:
     def rewrite(self, max_rewrites: int | None, quiet: bool = False) -> tuple[Module, Report]:
         """A rewritten copy of the module that runs on the platform."""
         guard = Guard(self.target, (self.platform,), on=self.trial)
-        module, report = run_on_a_copy(
-            lambda: reading.read(self.original), self.pipeline, guard.target, max_rewrites
-        )
+        with progress.step("rewriting"):
+            module, report = run_on_a_copy(
+                lambda: reading.read(self.original), self.pipeline, guard.target, max_rewrites
+            )
         for note in [] if quiet else guard.notes():
             print(f"{self.name}: note: {note}", file=sys.stderr)
         if self.platform == "cpu":

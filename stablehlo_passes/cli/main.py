@@ -5,14 +5,15 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stablehlo_passes.cli import bench, check, doctor, opt, run
+from stablehlo_passes.cli import bench, check, doctor, exec_, opt, run
 from stablehlo_passes.cli.diagnostics import print_error
 from stablehlo_passes.cli.options import Parser
 from stablehlo_passes.errors import Error
 from stablehlo_passes.framework import plugins
 from stablehlo_passes.pipelines import register
+from stablehlo_passes.runtime import progress
 
-COMMANDS = {"opt": opt, "check": check, "run": run, "bench": bench, "doctor": doctor}
+COMMANDS = {"exec": exec_, "opt": opt, "check": check, "run": run, "bench": bench, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = _parse(sys.argv[1:] if argv is None else list(argv))
         for path in getattr(options, "load_pass_plugin", ()):
             plugins.load_file(path, register)
+        if getattr(options, "verbose", False):
+            progress.log_to_stderr()
         status: int = COMMANDS[options.command].main(options)
         sys.stdout.flush()
     except Error as error:
@@ -43,4 +46,5 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for name, command in COMMANDS.items():
         summary = (command.__doc__ or "").partition(": ")[2]
         command.add_options(commands.add_parser(name, help=summary, description=summary))
-    return parser.parse_with_passes(argv)
+    # The script's own arguments are no passes.
+    return parser.parse_args(argv) if argv[:1] == ["exec"] else parser.parse_with_passes(argv)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stablehlo_passes import pipelines
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.cli import diagnostics, files, reference
 from stablehlo_passes.cli.options import add_common_options
 from stablehlo_passes.errors import Error, PipelineError
@@ -18,6 +19,7 @@ from stablehlo_passes.io.formats import Format
 from stablehlo_passes.pipelines import run_pipeline
 from stablehlo_passes.runtime.loading import Loaded, load, with_gradients
 from stablehlo_passes.runtime.rewriting import Rewritten
+from stablehlo_passes.runtime.suggestions import suggestion
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +95,9 @@ def _rewrite(part: files.Part, options: argparse.Namespace) -> _Result:
     loaded = load(part.content, part.name)
     target = loaded.target(options.target)
     report = run_pipeline(loaded.module, options.pipeline, target, after_each, options.max_rewrites)
+    if options.report:
+        steps = pipelines.parse(options.pipeline, target)
+        report.suggestion = suggestion(Survey(loaded.module), steps, target)
     return _Result(loaded, report)
 
 

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeGuard, TypeVar
 
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, PipelineError
 from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Op, Rewriter, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir.locations import layer_at
 from stablehlo_passes.ir.precision import Rounding
 
 T = TypeVar("T")
@@ -58,11 +61,14 @@ class PassContext:
         if count:
             self._budget -= 1
             name, exact, lowers = self._pass.name, self._pass.exact, self._pass.lowers_precision
-            entry = Entry(name, "rewritten", message, source, exact, count, rounding, lowers)
+            entry = Entry(
+                name, "rewritten", message, source, exact, count, rounding, lowers, layer_at(source)
+            )
             self._report.entries.append(entry)
 
     def declined(self, reason: str, source: Source | None) -> None:
-        self._report.entries.append(Entry(self._pass.name, "declined", reason, source))
+        entry = Entry(self._pass.name, "declined", reason, source, layer=layer_at(source))
+        self._report.entries.append(entry)
 
     @contextmanager
     def attempt(self, op: Op) -> Iterator[None]:
@@ -115,6 +121,8 @@ class Pass(ABC):
     lowers: ClassVar[str | None] = None
     """The pass that raises what this one lowers. Its near misses count against `require`."""
     tuned_by: ClassVar[Tuning | None] = None
+    gain: ClassVar[Gain | None] = None
+    """How the report speaks of it. Without this, the verdict only counts its rewrites."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -134,6 +142,13 @@ class Pass(ABC):
 
     @abstractmethod
     def run(self, context: PassContext) -> None: ...
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        """False only if the pass, with the options of a named pipeline, would save no time.
+
+        `enable` leaves a program alone if every pass says so. This must cost far less than `run`.
+        """
+        return self.lowers is None or survey.has_own_composites
 
 
 class OpPass(Pass, Generic[OpT]):

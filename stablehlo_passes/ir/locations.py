@@ -1,5 +1,6 @@
 """What an op's location holds: the line that its author wrote, and its name in profiles."""
 
+import itertools
 import os
 import re
 import sysconfig
@@ -8,10 +9,24 @@ from typing import Any, NamedTuple
 from jaxlib.mlir import ir as mlir
 
 _NAME = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_LABEL = re.compile(r'(?:(?<=^loc\()|(?<=:"\())"((?:[^"\\]|\\.)*)"\(')
+"""The names that open a location's text, as in `loc("exp:"("layer0/exp"(`."""
+_PART_OF_A_NAME = re.compile(r"(?:[^/(]|\([^)]*\))+")
+"""A slash between brackets, as in `jvp(block/attention)`, does not end a part."""
 _FRAME = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)')
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
-_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]|^<frozen ")
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)", re.DOTALL)
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_TOOLKITS = re.compile(
+    r"(?:einops|equinox|flax|haiku|jax|jaxtyping|optax|torch|torchax|keras/src/(?:backend|ops|utils))/"
+)
+"""Installed code with which layers are written. Its own lines say nothing about the model."""
+_TRANSFORMATION = re.compile(r"(?:jvp|transpose|vmap)\((.*)\)")
+_NOT_A_SCOPE = re.compile(
+    r"\w+\(.*\)|.*->.*|while|body|cond|branch_\d+_fun|checkpoint|rematted_computation|closed_call"
+    r"|eval_jaxpr|shard_map|remat2?"
+)
+"""The parts of an op's name that JAX adds: `jit(f)`, the text of an einsum, and control flow."""
 _PARSED_FROM_MEMORY = "-"
 _MAX_NAME_LENGTH = 1024
 """A longer name takes no more scopes, or deeply nested calls would make a module swell."""
@@ -26,20 +41,67 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}:{self.column}"
 
     def brief(self) -> str:
-        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+        """With the path from the folder of installed packages, or from the current one."""
+        path = _in_package(self.file) or self.file.removeprefix(os.getcwd() + os.sep)
+        return f"{path}:{self.line}"
+
+
+class Layer(NamedTuple):
+    """Where in a model an op is."""
+
+    source: Source | None
+    """The line of an installed model, such as one from transformers."""
+    scope: str
+    """Its `jax.named_scope`s, as in `block_3/attention`. Flax names each module so."""
+
+
+class _OpSource(Source):
+    """A `Source` like any other, from which `layer_at` can still read the whole location."""
+
+    location_text = ""
+
+    def __repr__(self) -> str:
+        return repr(Source(*self))
 
 
 def user_source(location: Any, module_name: str) -> Source | None:
     """The innermost frame outside installed libraries, or else the innermost frame."""
-    frames = _frames(location)
+    text = str(location)
+    frames = _frames(text)
     if not frames:
         return None
-    frame = next((frame for frame in frames if not _is_library(frame.file)), frames[0])
-    return frame._replace(file=module_name) if frame.file == _PARSED_FROM_MEMORY else frame
+    file, line, column = next((x for x in frames if not _is_library(x.file)), frames[0])
+    source = _OpSource(module_name if file == _PARSED_FROM_MEMORY else file, line, column)
+    source.location_text = text
+    return source
+
+
+def layer_at(source: Source | None) -> Layer | None:
+    """For an op's source. None if the op has no scope, and the user's own line made it."""
+    if not isinstance(source, _OpSource):
+        return None
+    called = itertools.takewhile(lambda x: _is_library(x.file), _frames(source.location_text))
+    in_models = (x for x in called if (path := _in_package(x.file)) and not _TOOLKITS.match(path))
+    layer = Layer(next(in_models, None), _scope(source.location_text))
+    return layer if any(layer) else None
+
+
+def _scope(location_text: str) -> str:
+    """`jit(f)/transpose(jvp(Model))/block_3/dot_general` gives `Model/block_3`."""
+    labels = (_unescape(match[1]) for match in _LABEL.finditer(location_text))
+    name = next((label for label in labels if not label.endswith(":")), "")
+    scopes: list[str] = []
+    # The last part is the primitive.
+    for part in _PART_OF_A_NAME.findall(name)[:-1]:
+        while transformed := _TRANSFORMATION.fullmatch(part):
+            part = transformed[1]
+        if part and not _NOT_A_SCOPE.fullmatch(part):
+            scopes.append(part)
+    return "/".join(scopes)
 
 
 def innermost_frame(location: Any) -> Source | None:
-    return next(iter(_frames(location)), None)
+    return next(iter(_frames(str(location))), None)
 
 
 def is_in_backward_pass(location: Any) -> bool:
@@ -47,11 +109,11 @@ def is_in_backward_pass(location: Any) -> bool:
     return "transpose(jvp(" in str(location)
 
 
-def _frames(location: Any) -> list[Source]:
+def _frames(location_text: str) -> list[Source]:
     # The text is read because the accessors abort the process on a name that is not UTF-8.
     return [
         Source(_unescape(file), int(line), int(column))
-        for file, line, column in _FRAME.findall(str(location))
+        for file, line, column in _FRAME.findall(location_text)
     ]
 
 
@@ -99,7 +161,13 @@ class InlinedLocations:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith(_NOT_THE_USERS) or _INSTALLED.search(file) is not None
+    return file.startswith((*_NOT_THE_USERS, "<frozen ")) or _in_package(file) is not None
+
+
+def _in_package(file: str) -> str | None:
+    """The path of an installed file, from its package's name on."""
+    match = _INSTALLED.match(file)
+    return match[1] if match else None
 
 
 def _unescape(text: str) -> str:

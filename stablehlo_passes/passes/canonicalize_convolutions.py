@@ -8,6 +8,7 @@
 from dataclasses import dataclass
 
 from stablehlo_passes.framework.passes import OpPass, PassContext
+from stablehlo_passes.framework.reporting.gains import CLEAN_UP
 from stablehlo_passes.ir.ops import ConvDims, Convolution
 
 
@@ -16,6 +17,7 @@ class CanonicalizeConvolutions(OpPass[Convolution]):
     """Bring the input, kernel and output of convolutions to NHWC, HWIO and NHWC."""
 
     name = "canonicalize-convolutions"
+    gain = CLEAN_UP
     exact = True
     root = Convolution
 

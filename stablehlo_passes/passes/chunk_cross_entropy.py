@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.ir.ops import Composite
 
 
@@ -17,6 +18,7 @@ class ChunkCrossEntropy(Pass):
     """Compute logits, their loss and their gradients over chunks of tokens."""
 
     name = CrossEntropyInChunks.pass_name
+    gain = Gain("")
     exact = False
     lowers = "raise-cross-entropy"
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.backends.cudnn.attention.lowering import AttentionOnCudnn
 from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.reporting.gains import Gain
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class CudnnAttention(Pass):
     """Lower raised attention, forward and backward, to cuDNN's fused kernels."""
 
     name = AttentionOnCudnn.pass_name
+    gain = Gain("")
     exact = False
     lowers = "raise-attention"
 

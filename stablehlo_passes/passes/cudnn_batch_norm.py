@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from stablehlo_passes.backends.cudnn.batch_norm.lowering import BatchNormOnCudnn
 from stablehlo_passes.composites.batch_norm import BatchNorm
 from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
 
 
@@ -21,6 +22,7 @@ class CudnnBatchNorm(Pass):
     """Lower batch norm to cuDNN, with the ReLU and the residual add that follow it."""
 
     name = BatchNormOnCudnn.pass_name
+    gain = Gain("{count} batch-norm call{s} on cuDNN")
     exact = False
     lowers = "raise-batch-norm"
 

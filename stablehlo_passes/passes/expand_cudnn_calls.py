@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stablehlo_passes.backends.lowerings import EXPANSIONS
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import OpPass, PassContext
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import CustomCall
 
@@ -18,6 +19,7 @@ class ExpandCudnnCalls(OpPass[CustomCall]):
     """Turn every cuDNN call back into portable StableHLO."""
 
     name = "expand-cudnn-calls"
+    gain = Gain("")
     exact = False
     root = CustomCall
 

@@ -9,9 +9,12 @@ fills a tensor as large as the result with it.
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
-from stablehlo_passes.ir import Builder, Op, Value, walls
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Builder, Op, Value, traits, walls
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Broadcast, Dot
 from stablehlo_passes.ir.types import long_axes
@@ -22,8 +25,15 @@ class FlattenBiases(Pass):
     """Make a bias of several dimensions, such as heads and depth, one vector that cuBLAS adds."""
 
     name = "flatten-biases"
+    gain = Gain("the bias of {count} product{s} left to cuBLAS", inevitable="communication")
     exact = True
     tuned_by = Tuning()
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        dots = [op for op in survey.products if isinstance(op, Dot) and not op.dims.lhs_batch]
+        wide = [op for op in dots if not op.is_static or len(op.dims.rhs_free(op.rhs.rank)) > 1]
+        sums = survey.downstream(wide, lambda op: op.short_name in traits.VIEWS)
+        return any(not sums.isdisjoint(op.operands) for op in survey.named("add"))
 
     def run(self, context: PassContext) -> None:
         # Shardings are known only for the original values, so every decision comes first.

@@ -12,9 +12,12 @@ from functools import partial
 from typing import TypeGuard
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
-from stablehlo_passes.ir import Builder, Op, Value, walls
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Builder, Op, Value, traits, walls
 from stablehlo_passes.ir.ops import Broadcast, Convolution, DotDims
 from stablehlo_passes.ir.types import BF16, F32, long_axes
 
@@ -27,8 +30,18 @@ class FoldGates(Pass):
     """Fold a gate for each image and channel into the weights of a 1x1 convolution."""
 
     name = "fold-gates"
+    gain = Gain("{count} gate{s} folded into weights", inevitable="to pay|underflow")
     exact = False
     tuned_by = Tuning()
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        gated = survey.downstream(
+            survey.named("multiply"), lambda op: op.short_name in traits.VIEWS
+        )
+        convolutions = (op for op in survey.products if isinstance(op, Convolution))
+        return any(
+            op.lhs in gated and op.is_static and math.prod(op.taps) == 1 for op in convolutions
+        )
 
     def run(self, context: PassContext) -> None:
         require = partial(_require_support, shardings=Shardings(context.module))

@@ -10,8 +10,11 @@ import math
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Broadcast, Dot, DotDims, Reshape
@@ -26,10 +29,16 @@ class ReadCacheInPlace(Pass):
     """Let decoding's products read a cache of keys or values with no transposed copy."""
 
     name = "read-cache-in-place"
+    gain = Gain("{count} cache{s} read in place", inevitable="not of floats")
     exact = False
     tuned_by = Tuning()
 
     min_bytes: int = option(0, "leave smaller caches alone", minimum=0)
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        batched = (op for op in survey.products if isinstance(op, Dot) and op.dims.lhs_batch)
+        sizes = (x.type.nbytes for op in batched if op.is_static for x in op.operands)
+        return any(size >= self.min_bytes for size in sizes)
 
     def run(self, context: PassContext) -> None:
         # Shardings are known only for the original values, so every decision comes first.

@@ -10,9 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.stages import RECOMPUTES, recomputes, stage_of, stages_of
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, walls
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
@@ -29,6 +32,7 @@ class RecomputeActivations(Pass):
     """Save only an activation function's input for the backward pass, and recompute the rest."""
 
     name = "recompute-activations"
+    gain = Gain("{count} activation{s} recomputed instead of stored")
     exact = True
     tuned_by = Tuning([{"recompute_outputs": True}])
 
@@ -36,6 +40,11 @@ class RecomputeActivations(Pass):
         False, "recompute what functions and norms give to products too: less memory, more time"
     )
     min_elements: int = option(0, "leave smaller tensors alone", minimum=0)
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        """`chlo.erf` and its like may be composites until `simplify` has run."""
+        ops = (op for op in survey.named(*_COSTLY, "composite") if op.is_static)
+        return bool(survey.products) and any(op.result.type.size >= self.min_elements for op in ops)
 
     def run(self, context: PassContext) -> None:
         simplify_once(context.rewriter)

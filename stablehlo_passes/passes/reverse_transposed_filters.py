@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.ir.ops import Convolution, Dims, Reverse
 from stablehlo_passes.ir.sharding import unconstrained
@@ -24,8 +27,13 @@ class ReverseTransposedFilters(Pass):
     """Give a transposed convolution the form in which XLA runs it on cuDNN's backward kernel."""
 
     name = "reverse-transposed-filters"
+    gain = Gain("{count} transposed convolution{s} without the zeros")
     exact = True
     tuned_by = Tuning()
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        convolutions = (op for op in survey.products if isinstance(op, Convolution))
+        return any(math.prod(op.window.lhs_dilation) > 1 for op in convolutions)
 
     def run(self, context: PassContext) -> None:
         b, shardings = context.rewriter, Shardings(context.module)

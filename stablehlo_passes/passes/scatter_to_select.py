@@ -15,8 +15,11 @@ import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.rows import counts, index_components
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.ops import Scatter
 from stablehlo_passes.ir.sharding import only_places, unconstrained
@@ -28,7 +31,11 @@ class ScatterToSelect(Pass):
     """Turn a scatter of one element into each row of a constant into a select, which XLA fuses."""
 
     name = "scatter-to-select"
+    gain = Gain("{count} scatter{s} made fusable")
     exact = True
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return any(survey.may_be_constant(op.operand) for op in survey.named("scatter"))
 
     def run(self, context: PassContext) -> None:
         constants = ConstantValues(through_walls=True)

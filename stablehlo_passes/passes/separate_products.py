@@ -12,9 +12,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.ir import Block, Value, traits
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Block, Module, Value, traits
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Dims, Dot
 
@@ -24,15 +27,22 @@ class SeparateProducts(Pass):
     """Keep XLA from merging large products that share an operand, which would add copies."""
 
     name = "separate-products"
+    gain = Gain("{count} large product{s} kept from merging")
     exact = True
     tuned_by = Tuning()
 
     min_operations: float = option(0.0, "leave smaller products to be merged", minimum=0)
 
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        """It takes two products, or one in a function, which may be called twice."""
+        dots = (op for op in survey.products if isinstance(op, Dot) and op.is_static)
+        large = sum(self._is_large(op, survey.module) for op in dots)
+        return large > 1 or (large == 1 and len(survey.named("func.call")) > 1)
+
     def run(self, context: PassContext) -> None:
         sharing: dict[tuple[Block, Value, int], dict[Dot, int]] = defaultdict(dict)
         for op in ops_outside_own_decompositions(context.module):
-            if isinstance(op, Dot) and op.is_static and self._is_large(op, context):
+            if isinstance(op, Dot) and op.is_static and self._is_large(op, context.module):
                 for position, operand in enumerate(op.operands):
                     depth = _size(operand, op.contracted_dims[position])
                     sharing[op.block, _source(operand), depth][op] = position
@@ -51,11 +61,9 @@ class SeparateProducts(Pass):
                     context.rewriter.set_operand(op, position, hidden)
                 context.rewritten("kept a product apart from another of its operand", op.source)
 
-    def _is_large(self, op: Dot, context: PassContext) -> bool:
+    def _is_large(self, op: Dot, module: Module) -> bool:
         operations = 2 * op.result.type.size * _size(op.lhs, op.dims.lhs_contracting)
-        return (
-            not op.dims.lhs_batch and operations >= self.min_operations * context.module.partitions
-        )
+        return not op.dims.lhs_batch and operations >= self.min_operations * module.partitions
 
 
 def _is_gathered(op: Dot, position: int, shardings: Shardings) -> bool:

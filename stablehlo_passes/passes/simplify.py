@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.reporting.gains import CLEAN_UP
 from stablehlo_passes.framework.simplification.simplifier import Simplifier
+from stablehlo_passes.framework.target import Target
 
 
 @dataclass(frozen=True)
@@ -11,7 +14,11 @@ class Simplify(Pass):
     """Inline calls, cancel and merge shape ops, and remove duplicates and dead code."""
 
     name = "simplify"
+    gain = CLEAN_UP
     exact = True
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return False
 
     def run(self, context: PassContext) -> None:
         simplifier = Simplifier(context.rewriter, reorder=True)

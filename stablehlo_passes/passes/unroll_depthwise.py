@@ -15,8 +15,11 @@ from functools import partial
 from typing import TypeGuard
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value, sharding, traits
 from stablehlo_passes.ir.ops import Convolution, Elementwise
 from stablehlo_passes.ir.types import F32, HALF_TYPES
@@ -31,12 +34,19 @@ class UnrollDepthwise(Pass):
     """Write a small depthwise convolution as elementwise ops, which fuse with its neighbours."""
 
     name = "unroll-depthwise"
+    gain = Gain(
+        "{count} depthwise convolution{s} unrolled",
+        inevitable="is faster|would fuse|transposed|taps",
+    )
     exact = False
     tuned_by = Tuning([{"only_profitable": False}])
 
     only_profitable: bool = option(
         False, "only between elementwise ops, and where each input is read at most nine times"
     )
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return any(map(_is_depthwise, survey.products))
 
     def run(self, context: PassContext) -> None:
         require = partial(self._require_support, shardings=Shardings(context.module))

@@ -1,6 +1,7 @@
 """Runs a program before and after a pipeline, and compares."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from stablehlo_passes.framework.report import Report
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array, DType
-from stablehlo_passes.runtime import primitive
+from stablehlo_passes.runtime import primitive, progress
 from stablehlo_passes.runtime.execution import Program
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 
@@ -34,8 +35,9 @@ class Baseline:
         self._reference = functools.cache(self._compile_reference)
         if platform == "cpu":
             adapt_for_cpu(self._original)
-        self.program = self.compile(self._original)
-        self._results = self.program.results()
+        with progress.step("the original"):
+            self.program = self.compile(self._original)
+            self._results = self.program.results()
 
     def compile(self, module: Module) -> Program:
         """With the same arguments. The module must be runnable on the platform."""
@@ -49,13 +51,14 @@ class Baseline:
         module = reading.read(self._original)
         if not model.apply(module, wide):
             return None
-        program = Program(module, [*self._arguments, _as_array(0)], self._platform)
+        with progress.step(f"the reference in {wide}"):
+            program = Program(module, [*self._arguments, _as_array(0)], self._platform)
 
         def run(seed: int) -> list[Array]:
             program.set_argument(len(self._arguments), _as_array(seed))
             return program.results()
 
-        return run
+        return _with_progress(run, wide)
 
 
 class JitBaseline:
@@ -77,7 +80,10 @@ class JitBaseline:
     def compare(
         self, rewritten: Callable[..., Any], report: Report, args: Any, kwargs: Any
     ) -> Comparison:
-        before, after = (self._run(f, args, kwargs) for f in (self._stock, rewritten))
+        with progress.step("the original"):
+            before = self._run(self._stock, args, kwargs)
+        with progress.step("the rewritten function"):
+            after = self._run(rewritten, args, kwargs)
         operands = self._operands_of(*args, **kwargs)
         model = NoiseModel.after(report, jax.default_backend())
 
@@ -87,7 +93,9 @@ class JitBaseline:
                 noisy.lower(*operands, _as_array(0))
             except _NothingToWiden:
                 return None
-            return lambda seed: jax.block_until_ready(noisy(*operands, _as_array(seed)))
+            return _with_progress(
+                lambda seed: jax.block_until_ready(noisy(*operands, _as_array(seed))), wide
+            )
 
         return compare([*after.values()], [*before.values()], reference_in, operands, [*before])
 
@@ -117,6 +125,16 @@ def _with_noise(jaxpr: Any, model: NoiseModel, wide: DType) -> Any:
         return module
 
     return jax.jit(lambda *operands: primitive.call_in_place_of(jaxpr, operands, transform))
+
+
+def _with_progress(reference: Reference, wide: DType) -> Reference:
+    numbers = itertools.count(1)
+
+    def run(seed: int) -> Sequence[Any]:
+        with progress.step(f"the reference in {wide}, run {next(numbers)}"):
+            return reference(seed)
+
+    return run
 
 
 def _as_array(seed: int) -> Array:

@@ -16,6 +16,7 @@ from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir import Module, TensorType
 from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import Array
+from stablehlo_passes.runtime import progress
 
 _DONATION = ("tf.aliasing_output", "jax.buffer_donor")
 
@@ -49,7 +50,7 @@ class Program:
         options = jax_backend.get_compile_options(1, len(devices), [[d.id for d in devices]])
         options.executable_build_options.use_shardy_partitioner = True
         start = time.perf_counter()
-        with _as_input_error(), jax.enable_x64():
+        with progress.step("compiling"), _as_input_error(), jax.enable_x64():
             bytecode = writing.to_bytecode(_without_donation(module))
             self._executable = devices[0].client.compile_and_load(bytecode, devices, options)
             self.compile_seconds = time.perf_counter() - start

@@ -1,25 +1,38 @@
 """Every use of JAX's private modules, with the differences between its versions smoothed over."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
+import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import api_util, checkify, config, core, linear_util, sharding_impls
-from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.interpreters import ad, batching, mlir, partial_eval, pxla
 from jax._src.state import types as state_types
 from jax.experimental import jet
 from jax.experimental.key_reuse._core import key_reuse_signatures
 from jax.export import Exported
 from jax.extend.core import ClosedJaxpr, Primitive, primitives
 
+from stablehlo_passes.errors import Error
+
 _TRACEBACK_FRAMES = 64
 """JAX keeps ten, which Flax's own frames can fill."""
 _EMBEDDED_BYTES = 256 << 20
 
+SUPPORTED_VERSIONS = "0.10.2", "0.12.1"
+"""The first and the last, as in pyproject.toml."""
+_COMPUTATION_PARAMETERS = """
+    name hlo const_args donated_invars platforms compiler_options_kvs device_assignment compile_args
+"""
+
+_CALLS = ("checkpoint", "jit", "remat2", "scan", "shard_map")
 _LAYOUT_PRIMITIVES = ("layout_constraint", "relayout")
 
 eval_jaxpr = core.eval_jaxpr
@@ -158,6 +171,35 @@ def _remove_dead_code(used_results: list[bool], *rest: Any) -> tuple[list[bool],
     )
 
 
+def origin(value: Any) -> Any:
+    """The value that a tracer stands for, if it was only passed through `jit`, `scan` and so on."""
+    if not isinstance(value, partial_eval.DynamicJaxprTracer):
+        return value
+    while equation := value.parent:
+        position = _forwarded_operand(equation, equation.outvars.index(value.val))
+        if position is None:
+            break
+        value = equation.in_tracers[position]
+    # A trace has a tracer of its own for each value that the function closes over.
+    closed_over = value._trace.frame.constvar_to_val
+    return closed_over.get(value.val, value) if isinstance(value.val, core.Var) else value
+
+
+def _forwarded_operand(equation: Any, result: int) -> int | None:
+    """The position of the operand that a call gives back as that result, if it does."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    body = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+    atom = body.outvars[result]
+    for inner in reversed(body.eqns):
+        if any(atom is x for x in inner.outvars):
+            position = _forwarded_operand(inner, inner.outvars.index(atom))
+            if position is None:
+                return None
+            atom = inner.invars[position]
+    return next((index for index, x in enumerate(body.invars) if x is atom), None)
+
+
 def with_gradient(exported: Exported, gradient: Callable[[], Exported] | None) -> Exported:
     return dataclasses.replace(exported, _get_vjp=(lambda _: gradient()) if gradient else None)
 
@@ -175,6 +217,98 @@ def first_in_job(key: str, value: str) -> str:
             raise
         return str(client.key_value_try_get(key))
     return value
+
+
+def _to_embed(arrays: Sequence[Any]) -> set[int]:
+    """The `id`s of the smallest, as far as there is room, leaving out any that is sharded."""
+    embedded, room = set(), _EMBEDDED_BYTES
+    for array in sorted(arrays, key=lambda array: array.nbytes):
+        if getattr(array, "is_fully_replicated", True) and (room := room - array.nbytes) >= 0:
+            embedded.add(id(array))
+    return embedded
+
+
+def dispatch_key(name: str) -> Any:
+    """A setting, None at first, that JAX adds to the key under which it keeps a call's executable.
+
+    Unlike one from `jax.make_user_context`, it is not in the keys of traces and lowerings.
+    """
+    return config.config_ext.Config(name, None, include_in_jit_key=True)
+
+
+class Program:
+    """A whole program that JAX has lowered, and is asked to compile."""
+
+    def __init__(self, computation: Any, compiler_options: Mapping[str, object] | None) -> None:
+        self.identity = computation
+        """The same object for as long as JAX keeps the lowering."""
+        self.name: str = computation._name
+        self.module = computation._hlo
+        self.platforms: tuple[str, ...] = tuple(computation._platforms)
+        self.compiler_options = dict(computation._compiler_options_kvs) | dict(
+            compiler_options or {}
+        )
+
+    @property
+    def device(self) -> Any:
+        """One of the devices that will run it, if JAX tells."""
+        devices = self.identity._device_list
+        return devices[0] if devices else None
+
+    def static_module(self) -> Any:
+        """A call of an `Exported` with symbolic shapes keeps them until it is compiled."""
+        state = self.identity.compile_args["shape_poly_state"]
+        is_symbolic = state is not None and state.uses_dim_vars
+        return mlir.refine_polymorphic_shapes(self.module) if is_symbolic else self.module
+
+    def constants(self) -> dict[int, Any]:
+        """The closed-over arrays that passes may read, by their places among `main`'s arguments."""
+        details, arrays = self.identity.compile_args, self.identity.const_args
+        tokens, embedded = len(details["ordered_effects"]), _to_embed(arrays)
+        # A random key is no array of numbers, and is cheap to pass.
+        return {
+            tokens + index: array
+            for index, (array, aval) in enumerate(
+                zip(arrays, details["global_in_avals"], strict=False)
+            )
+            if id(array) in embedded
+            and isinstance(aval.dtype, np.dtype)
+            and array.dtype == aval.dtype
+        }
+
+    def with_module(self, module: Any) -> "Program":
+        """Another program, so that JAX's own never holds a rewritten executable."""
+        twin = copy.copy(self.identity)
+        twin._hlo, twin._executable = module, None
+        return Program(twin, None)
+
+
+@functools.cache
+def intercept_compilation(substitute: Callable[[Program], Program]) -> None:
+    """From now on, JAX compiles what `substitute` gives. JAX has no public hook for that."""
+    computation_class = _known_computation_class()
+    compile_as_it_is = computation_class.compile
+
+    @functools.wraps(compile_as_it_is)
+    def compile(computation: Any, compiler_options: Any = None, **settings: Any) -> Any:
+        chosen = substitute(Program(computation, compiler_options))
+        return compile_as_it_is(chosen.identity, compiler_options, **settings)
+
+    computation_class.compile = compile
+
+
+def _known_computation_class() -> Any:
+    """Another version of JAX might compile by another path, or cache what `enable` must not."""
+    first, last = (tuple(map(int, version.split("."))) for version in SUPPORTED_VERSIONS)
+    cls = getattr(pxla, "MeshComputation", None)
+    is_alike = cls and list(inspect.signature(cls).parameters) == _COMPUTATION_PARAMETERS.split()
+    if not is_alike or not first <= jax.__version_info__[:3] <= last:
+        raise Error(
+            f"enable does not know how jax {jax.__version__} compiles a program: it works with "
+            f"jax {' to '.join(SUPPORTED_VERSIONS)}. Install one of those, or a later "
+            "stablehlo-passes"
+        )
+    return cls
 
 
 class Lowering:
@@ -215,11 +349,7 @@ class Lowering:
 
     def _hoisted_constants(self) -> dict[Any, Any]:
         """jax 0.12 passes closed-over arrays as arguments. Passes need the values of small ones."""
-        embedded, room = set(), _EMBEDDED_BYTES
-        arrays = [array for array, _ in core.jaxpr_const_args(self._jaxpr.jaxpr)]
-        for array in sorted(arrays, key=lambda array: array.nbytes):
-            if getattr(array, "is_fully_replicated", True) and (room := room - array.nbytes) >= 0:
-                embedded.add(id(array))
+        embedded = _to_embed([array for array, _ in core.jaxpr_const_args(self._jaxpr.jaxpr)])
         return {key: x for key, x in self._rule.const_lowering.items() if key not in embedded}
 
     def emit(self, module: Any, operands: list[Any]) -> list[Any]:

@@ -47,6 +47,8 @@ class Loaded:
 
 def load(source: Any, name: str = "<input>") -> Loaded:
     """Read or copy anything that `rewrite` takes."""
+    # The `lower` of NNX and of Equinox wraps JAX's.
+    source = getattr(source, "lowered", source)
     if isinstance(source, jax.stages.Lowered):
         source = source.compiler_ir("stablehlo")
     if isinstance(source, bytearray | memoryview):

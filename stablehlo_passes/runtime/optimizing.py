@@ -12,8 +12,9 @@ from stablehlo_passes.checking.verdicts import Comparison
 from stablehlo_passes.errors import InputError, MismatchError
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.runtime import jax_internals, wrapping
+from stablehlo_passes.runtime import jax_internals, misuse, progress, wrapping
 from stablehlo_passes.runtime.checking import JitBaseline
+from stablehlo_passes.runtime.enabling import switch
 from stablehlo_passes.runtime.policy import Policy
 
 
@@ -25,6 +26,7 @@ class Optimized:
         "__dict__",
         "__weakref__",
         "_baseline",
+        "_call",
         "_function",
         "_jit_options",
         "_jitted",
@@ -52,8 +54,20 @@ class Optimized:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     else:
-        # A call goes straight to JAX's C++ dispatch, through no Python frame.
-        __call__ = property(operator.attrgetter("_jitted"))
+        # Once one has worked, a call goes straight to JAX's C++ dispatch, through no Python frame.
+        __call__ = property(operator.attrgetter("_call"))
+
+        def __getattr__(self, name: str) -> Any:
+            """Stands in for the empty slot. A bound method in it would keep this object alive."""
+            if name == "_call":
+                return self._first_call
+            return object.__getattribute__(self, name)
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        with misuse.explaining((args, kwargs)):
+            results = self._jitted(*args, **kwargs)
+        self._call = self._jitted
+        return results
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -68,7 +82,8 @@ class Optimized:
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         # On a GPU the two are the same program, and a later call can reuse this trace.
         jitted = self._jitted if Target.parse(None).is_cuda else self._unexpanded
-        traced: jax.stages.Traced = jitted.trace(*args, **kwargs)
+        with misuse.explaining((args, kwargs)):
+            traced: jax.stages.Traced = jitted.trace(*args, **kwargs)
         return traced
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,9 +111,11 @@ class Optimized:
     ) -> Comparison:
         if self._baseline is None:
             self._baseline = JitBaseline(self._function, self._jit_options)
-        comparison = self._baseline.compare(variant, report, args, kwargs)
+        # Under `enable`, the original and its precise runs would be rewritten too.
+        with switch.suspended(), progress.step("checking"):
+            comparison = self._baseline.compare(variant, report, args, kwargs)
         if not comparison.agrees:
-            raise MismatchError(f"{comparison}\n{report}")
+            raise MismatchError(f"{comparison}\n{report.format(verbose=True)}")
         return comparison
 
 
@@ -109,7 +126,7 @@ def optimize(**options: Any) -> Callable[[Callable[..., Any]], Optimized]: ...
 def optimize(
     function: Callable[..., Any] | None = None,
     /,
-    *,
+    *misplaced: Any,
     pipeline: str = "default",
     target: str | None = None,
     tune: bool = False,
@@ -126,6 +143,7 @@ def optimize(
     not pay, and keeps those that do. Each form of cuDNN call is first tried small on the GPU,
     unless `trial` is false.
     """
+    misuse.refuse_options_of_pmap(misplaced, jit_options)
 
     def decorate(function: Callable[..., Any]) -> Optimized:
         if not callable(function):

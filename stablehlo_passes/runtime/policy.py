@@ -1,4 +1,4 @@
-"""What `optimize` does with each module that JAX lowers for it."""
+"""What `optimize` and `enable` do with each module that JAX lowers."""
 
 import contextlib
 import dataclasses
@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stablehlo_passes import pipelines
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Error, RequirementError
 from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.reporting.verdict import WHOLE_PROGRAM
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.ir import Module
@@ -18,11 +20,15 @@ from stablehlo_passes.pipelines import PASSES, run_on_a_copy, run_pipeline
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.primitive import Forward, Site
+from stablehlo_passes.runtime.suggestions import suggestion
 from stablehlo_passes.runtime.tuning.tuner import tune
+
+LATEST_REPORTS: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
+"""Those of every policy, by the `ir.Module` of the lowering."""
 
 
 class Policy:
-    """The settings of one optimized function, and the reports of its lowerings."""
+    """The settings of one `optimize` or `enable`, and the reports of its lowerings."""
 
     def __init__(
         self,
@@ -56,9 +62,14 @@ class Policy:
         settings = self.pipeline, self.target, self.require, self.fallback, self.tune
         return Policy, (*settings, self.compiler_options, self.trial)
 
+    @property
+    def settings(self) -> str:
+        """Equal for policies that rewrite alike."""
+        return repr(self.__reduce__())
+
     def rewrite(self, copy_module: Callable[[], Module], site: Site) -> Module | None:
         """A `Transform` that leaves cuDNN calls in the module, whatever the platform."""
-        target = self._target_for(site)
+        target = self.target_for(site)
         guard = Guard(target, site.platforms, site.device, on=self.trial)
         module: Module | None
         try:
@@ -67,12 +78,14 @@ class Policy:
                 pipeline, verdicts = tune(copy_module, pipeline, guard.target, self.require)
             module, report = run_on_a_copy(copy_module, pipeline, guard.target)
             report.entries += verdicts + guard.remarks()
+            steps = pipelines.parse(self.pipeline, target)
+            report.suggestion = suggestion(Survey(module), steps, target)
         except Error as error:
             if not self.fallback:
                 raise
             self._warn_of_failure(error, copy_module, target)
             module, report = None, self.not_rewritten(str(error), target)
-        self.reports[site.host_module] = report
+        self.reports[site.host_module] = LATEST_REPORTS[site.host_module] = report
         if site.part != "derivative":
             self.enforce_requirements(report)
         if isinstance(site.part, Forward) and "split" not in self._warned:
@@ -81,36 +94,44 @@ class Policy:
 
     def rewrite_to_run(self, copy_module: Callable[[], Module], site: Site) -> Module | None:
         """A `Transform` that expands the cuDNN calls where there is no cuDNN."""
-        module = self.rewrite(copy_module, site)
-        if module and site.platforms != ("cuda",):
-            adapt_for_cpu(module, fence_convolutions=self._target_for(site).is_cuda)
+        if module := self.rewrite(copy_module, site):
+            self.adapt_to_platform(module, site)
         return module
+
+    def adapt_to_platform(self, module: Module, site: Site) -> None:
+        if site.platforms != ("cuda",):
+            adapt_for_cpu(module, fence_convolutions=self.target_for(site).is_cuda)
 
     def forget_warnings(self) -> None:
         """Each `optimize` warns once, also one that shares this policy with an earlier one."""
         self._warned.clear()
 
     def not_rewritten(self, reason: str, target: Target) -> Report:
-        entry = Entry("optimize", "declined", f"running as jax.jit would, since {reason}")
+        entry = Entry(WHOLE_PROGRAM, "declined", f"running as jax.jit would, since {reason}")
         return Report(self.pipeline, str(target), [entry])
 
     def enforce_requirements(self, report: Report) -> None:
         for name in self.require:
             related = (name, PASSES[name].lowers)
-            if any(entry.pass_name in related for entry in report.declines()):
-                raise RequirementError(f"'{name}' is required, but was declined\n{report}")
-            if not report.rewrites(name):
-                raise RequirementError(f"'{name}' is required, but did not fire\n{report}")
+            if declines := [x for x in report.declines() if x.pass_name in related]:
+                problem = f"was declined: {declines[0].message}"
+            elif not report.rewrites(name):
+                problem = "did not fire"
+            else:
+                continue
+            details = report.format(verbose=True)
+            raise RequirementError(f"'{name}' is required, but {problem}\n{details}")
 
-    def _target_for(self, site: Site) -> Target:
+    def target_for(self, site: Site) -> Target:
+        options = site.compiler_options or self.compiler_options
         if self.target is not None:
-            target = Target.parse(self.target, self.compiler_options)
+            target = Target.parse(self.target, options)
             is_expanded = site.platforms != ("cuda",)  # Then a wrong guess at the GPU does no harm.
             return dataclasses.replace(target, is_assumed=False) if is_expanded else target
         if site.platforms != ("cuda",):
             return Target("cpu")
-        target = Target.of_device(site.device).under(self.compiler_options)
-        return target if target.is_cuda else Target.parse("cuda", self.compiler_options)
+        target = Target.of_device(site.device).under(options)
+        return target if target.is_cuda else Target.parse("cuda", options)
 
     def _warn_of_failure(
         self, error: Error, copy_module: Callable[[], Module], target: Target

@@ -4,7 +4,8 @@ JAX's transformations act on the jaxpr and bind the primitive again, so they nev
 code, and `stop_gradient`, `custom_vjp` and `checkpoint` keep their meaning.
 """
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
@@ -44,6 +45,8 @@ class Site(NamedTuple):
     platforms: tuple[str, ...]
     device: Any
     part: Part
+    compiler_options: Mapping[str, object] | None = None
+    """Those of the whole program, where they are known."""
 
 
 class Transform(Protocol):
@@ -55,6 +58,13 @@ rewritten_call_p = core.Primitive("rewritten_call")
 rewritten_call_p.multiple_results = True
 _fixed_call_p = core.Primitive("fixed_call")
 _fixed_call_p.multiple_results = True
+
+_whole_functions: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+def whole_functions(host_module: Any) -> set[str]:
+    """Its functions that a transform has seen undivided, and with their shardings."""
+    return _whole_functions.get(host_module, set())
 
 
 def call(
@@ -180,7 +190,15 @@ def _lower(context: Any, *arguments: Any, jaxpr: Any, transform: Transform, part
         rewritten = transform(lambda: outlining.to_finished_copy(original), site)
     chosen = outlining.from_finished_copy(rewritten) if rewritten else original
     operands = [*lowering.operands, *arguments[count:]]
-    return lowering.finish(outlining.call(chosen, operands, lowering.merge))
+    is_whole = part == "whole" and not Module(original).attribute(outlining.SHARDINGS_UNKNOWN)
+
+    def merge(module: Any) -> str:
+        name = lowering.merge(module)
+        if is_whole:
+            _whole_functions.setdefault(lowering.host_module, set()).add(name)
+        return name
+
+    return lowering.finish(outlining.call(chosen, operands, merge))
 
 
 def _evaluate(*operands: Any, jaxpr: Any, **_: Any) -> Any:

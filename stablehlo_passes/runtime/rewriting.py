@@ -5,11 +5,13 @@ from typing import Any
 
 from jax.export import Exported
 
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import InputError
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.io import writing
-from stablehlo_passes.pipelines import run_pipeline
+from stablehlo_passes.pipelines import parse, run_pipeline
 from stablehlo_passes.runtime.loading import Loaded, load
+from stablehlo_passes.runtime.suggestions import suggestion
 
 
 class Rewritten:
@@ -40,8 +42,11 @@ class Rewritten:
 def rewrite(module: Any, pipeline: str = "default", *, target: str | None = None) -> Rewritten:
     """Run a pipeline on a copy of a module.
 
-    That is text, bytecode, a portable artifact, an `ir.Module`, a `Lowered`, or an `Exported`,
-    serialized or not.
+    That is text, bytecode, a portable artifact, an `ir.Module`, a `Lowered` of JAX, NNX or
+    Equinox, or an `Exported`, serialized or not.
     """
     loaded = load(module)
-    return Rewritten(loaded, run_pipeline(loaded.module, pipeline, loaded.target(target)))
+    resolved = loaded.target(target)
+    report = run_pipeline(loaded.module, pipeline, resolved)
+    report.suggestion = suggestion(Survey(loaded.module), parse(pipeline, resolved), resolved)
+    return Rewritten(loaded, report)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from stablehlo_passes.runtime import progress
+
 Key = TypeVar("Key", bound=Hashable)
 
 _MAX_CALLS_PER_ROUND = 1000
@@ -44,8 +46,9 @@ def time_interleaved(
     times: dict[Key, list[float]] = {key: [] for key in keys}
     for turn in range(rounds):
         start = turn % len(keys)
-        for key in keys[start:] + keys[:start]:
-            times[key].append(_seconds_per_call(calls[key], counts[key]))
+        with progress.step(f"timing, round {turn + 1} of {rounds}"):
+            for key in keys[start:] + keys[:start]:
+                times[key].append(_seconds_per_call(calls[key], counts[key]))
     return {key: Timing(tuple(seconds)) for key, seconds in times.items()}
 
 

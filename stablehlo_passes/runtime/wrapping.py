@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import os
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +17,16 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from stablehlo_passes.errors import InputError
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io.cache_folder import cache_folder
 from stablehlo_passes.pipelines import PASSES
-from stablehlo_passes.runtime import primitive
+from stablehlo_passes.runtime import misuse, primitive
 from stablehlo_passes.runtime.policy import Policy
 
 Function = Callable[..., Any]
+
+_wrappers: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
 class Wrappers:
@@ -31,7 +35,7 @@ class Wrappers:
     def __init__(self, function: Callable[[], Any], policy: Policy) -> None:
         self.function = function
         self.policy = policy
-        self.surroundings = _surroundings(policy)
+        self.surroundings = surroundings(policy)
         self.to_run = self.through(policy.rewrite_to_run)
         self.to_show = self.through(policy.rewrite)
         """Keeps the cuDNN calls even where they can't run."""
@@ -50,18 +54,19 @@ class Wrappers:
 
             def thunk() -> Any:
                 keywords = {name: _rebuilt(value) for name, value in kwargs.items()}
-                return function(*map(_rebuilt, args), **keywords)
+                return misuse.call_watching_nnx(function, [*map(_rebuilt, args)], keywords)
 
             try:
                 return primitive.call(thunk, transform, on_obstacle=refuse)
             except TypeError as error:
-                misuse = error
+                original_error = error
             # Traced directly, it fails with the names of the function and the argument at fault.
             results = thunk()
             if all(map(core.valid_jaxtype, jax.tree.leaves(results))):
-                raise misuse
+                raise original_error
             return results
 
+        _wrappers.add(wrapper)
         return named_after(get_function(), wrapper)
 
     def jit(self, wrapper: Function, options: dict[str, Any]) -> Any:
@@ -79,13 +84,18 @@ def wrappers_of(function: Function, policy: Policy) -> tuple[Function, Wrappers]
 
     That may be an earlier function which equals this one, as two bound methods can.
     """
+    if isinstance(function, types.FunctionType) and function in _wrappers:
+        raise InputError(
+            "optimize calls jax.jit, so it can't be assigned to jax.jit. To rewrite every program, "
+            "call stablehlo_passes.enable()"
+        )
     try:
         by_settings = _shared.setdefault(function, {})
     except TypeError:  # It has no hash, or takes no weak reference.
         return function, Wrappers(lambda: function, policy)
-    settings = repr(policy.__reduce__())
+    settings = policy.settings
     earlier = by_settings.get(settings)
-    if earlier and earlier.surroundings == _surroundings(policy):
+    if earlier and earlier.surroundings == surroundings(policy):
         earlier_function = earlier.function()
         if earlier_function is not None:
             earlier.policy.forget_warnings()
@@ -94,7 +104,7 @@ def wrappers_of(function: Function, policy: Policy) -> tuple[Function, Wrappers]
     return function, wrappers
 
 
-def _surroundings(policy: Policy) -> object:
+def surroundings(policy: Policy) -> object:
     """What else decides a rewrite. A plugin may read any variable of the environment."""
     return dict(PASSES), dict(os.environ), policy.tune and _stored_verdicts()
 

@@ -1,8 +1,11 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from stablehlo_passes.runtime import progress
 from tests.cli.samples import WAVES
 from tests.support import lower, lowered_for_cuda, normal
 
@@ -141,3 +144,13 @@ def test_bench_times_a_module_that_donates_its_argument(command):
 
 def test_bench_does_not_time_a_wrong_rewrite(refusal):
     assert "results differ" in refusal("bench", "--sine-to-cosine", stdin=WAVES)
+
+
+def test_verbose_logs_the_progress_of_bench(command, monkeypatch, request):
+    request.addfinalizer(functools.partial(progress.logger.setLevel, progress.logger.level))
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(progress.logger, name, getattr(progress.logger, name))
+    module = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+    status, _, err = command("bench", "--rounds", 1, "--verbose", stdin=module)
+    assert status == 0 and "stablehlo-passes: the original: compiling\n" in err
+    assert err.endswith("stablehlo-passes: timing, round 1 of 1\n")

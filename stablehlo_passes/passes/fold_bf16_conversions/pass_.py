@@ -10,8 +10,10 @@ the converts and the op are repeated in bf16.
 
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import is_pure
@@ -37,12 +39,21 @@ class FoldBf16Conversions(Pass):
     """Remove converts around the ops that the target runs in bf16."""
 
     name = "fold-bf16-conversions"
+    gain = Gain("{count} product{s} kept in bf16", minor="^(?!.*(dot|convolution))", inevitable=".")
     # A back end may add up a bf16 product in another order than an f32 one.
     exact = False
 
     def support(self, target: Target) -> Bf16Support:
         """Override this to describe another back end."""
         return support_of(target)
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        """XLA removes the converts around anything but a product itself."""
+        converts = [op for op in survey.named("convert") if op.operand.element_type == BF16]
+        widened = survey.downstream(
+            converts, lambda op: op.short_name in traits.VIEWS | traits.COPYING
+        )
+        return any(widened.issuperset(op.operands) for op in survey.products)
 
     def run(self, context: PassContext) -> None:
         folder = _Folder(context.rewriter, self.support(context.target))

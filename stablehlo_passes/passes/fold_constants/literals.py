@@ -18,12 +18,12 @@ _COSTLY = """
     cholesky convolution dot dot_general fft gather reduce reduce_window scatter select_and_scatter
     sort triangular_solve chlo.scan chlo.top_k
 """
-_COSTLY_NAMES = frozenset(_COSTLY.split())
+COSTLY_NAMES = frozenset(_COSTLY.split())
 _COSTLY_GROWTH = 16
 
 
 def is_costly(op: Op) -> bool:
-    return op.short_name in _COSTLY_NAMES
+    return op.short_name in COSTLY_NAMES
 
 
 @dataclass(frozen=True)

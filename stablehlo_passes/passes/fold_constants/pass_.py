@@ -16,11 +16,16 @@ from stablehlo_passes.analysis.evaluation import (
     inputs_of,
     taken_branch,
 )
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.framework.passes import Pass, PassContext, option
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Constant
-from stablehlo_passes.passes.fold_constants.literals import is_costly
+from stablehlo_passes.passes.fold_constants.literals import COSTLY_NAMES, is_costly
 from stablehlo_passes.passes.fold_constants.sweep import Limits, Sweep
+
+_SMALL = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class FoldConstants(Pass):
     """Evaluate what is known at compile time."""
 
     name = "fold-constants"
+    gain = Gain("", minor=".", inevitable="^(?!.*max-)")  # Only a limit can be raised.
     # Sums and elementary functions are rounded once, which a back end need not do.
     exact = False
 
@@ -45,6 +51,13 @@ class FoldConstants(Pass):
     keep_decisions: bool = option(
         False, "leave to XLA each mask or index that is taken from rounded values"
     )
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        """Nearly every gradient starts with a small sum of constants, which XLA folds at once."""
+        return any(
+            all(map(survey.may_be_constant, op.operands)) and not _is_small_reduction(op)
+            for op in survey.named(*COSTLY_NAMES)
+        )
 
     def run(self, context: PassContext) -> None:
         evaluator = Evaluator(Budget(self.max_elements, self.max_work))
@@ -64,6 +77,10 @@ class FoldConstants(Pass):
         sweep.report_near_misses()
         if ops:
             context.rewriter.erase_unused_functions()
+
+
+def _is_small_reduction(op: Op) -> bool:
+    return op.short_name == "reduce" and op.is_static and op.operand.type.size <= _SMALL
 
 
 def _costly_and_their_sources(ops: list[Op]) -> list[Op]:

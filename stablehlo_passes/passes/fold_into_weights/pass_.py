@@ -11,9 +11,12 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Rewriter, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convert, Convolution, Dot, Product
@@ -25,6 +28,7 @@ from stablehlo_passes.passes.fold_into_weights.near_misses import (
     obstacle_to_a_scale,
 )
 from stablehlo_passes.passes.fold_into_weights.profit import require_gain
+from stablehlo_passes.passes.fold_into_weights.survey import has_scaled_product
 from stablehlo_passes.passes.fold_into_weights.weights import Weights, candidates
 
 _TYPES = (BF16, F16, F32, F64)
@@ -35,6 +39,11 @@ class FoldIntoWeights(Pass):
     """Move a per-channel scale and shift into the weights of the product before it."""
 
     name = "fold-into-weights"
+    gain = Gain(
+        "{count} scale{s} folded into weights",
+        inevitable="another user|quantized",
+        remedies={"on each call": "shp.freeze, which scales fixed weights only once"},
+    )
     exact = False
     tuned_by = Tuning()
 
@@ -43,6 +52,9 @@ class FoldIntoWeights(Pass):
     round_twice: bool = option(
         False, "let only-profitable fold half-precision weights that it can't show to be safe"
     )
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return has_scaled_product(survey)
 
     def run(self, context: PassContext) -> None:
         simplify(context.rewriter)

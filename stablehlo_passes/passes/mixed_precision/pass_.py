@@ -12,9 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import PipelineError, decline_if_any
 from stablehlo_passes.framework.passes import BudgetSpent, Pass, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import traits
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.ir.precision import IS_MIXED, Rounding
@@ -24,7 +27,12 @@ from stablehlo_passes.passes.mixed_precision.devices import is_summed_across_dev
 from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, upstream
 from stablehlo_passes.passes.mixed_precision.gradients import backward_product
 from stablehlo_passes.passes.mixed_precision.hazards import Hazards
-from stablehlo_passes.passes.mixed_precision.products import Judge, Verdict, f32_products
+from stablehlo_passes.passes.mixed_precision.products import (
+    Judge,
+    Verdict,
+    f32_products,
+    is_large_in_f32,
+)
 from stablehlo_passes.passes.mixed_precision.roles import Roles
 from stablehlo_passes.passes.mixed_precision.storage import Plan, Planner, Stored
 from stablehlo_passes.passes.mixed_precision.vocabulary import VocabularyProduct
@@ -35,6 +43,11 @@ class MixedPrecision(Pass):
     """Run an f32 program's large products, and what is stored between them, in bf16."""
 
     name = "mixed-precision"
+    gain = Gain(
+        "{count} product{s} in half precision",
+        minor="^(?!(product|convolution) in)",
+        inevitable="too small|outer product|sums only",
+    )
     exact = False
     lowers_precision = True
     tuned_by = Tuning()
@@ -54,6 +67,9 @@ class MixedPrecision(Pass):
     @property
     def _narrow(self) -> DType:
         return ELEMENT_TYPES[self.dtype]
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return any(is_large_in_f32(op, self.min_multiplications) for op in survey.products)
 
     def run(self, context: PassContext) -> None:
         module = context.module

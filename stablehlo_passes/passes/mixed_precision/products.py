@@ -22,6 +22,28 @@ def f32_products(flow: Flow) -> list[Node]:
     return [p for p in flow.products if any(x.values[0].element_type == F32 for x in p.inputs)]
 
 
+def multiplications(op: Product) -> int:
+    return op.result.type.size * math.prod(op.rhs.shape[dim] for dim in op.contracted_dims[1])
+
+
+def is_large_in_f32(op: Product, min_multiplications: int) -> bool:
+    """A symbolic shape may be large."""
+    is_large = not op.is_static or multiplications(op) >= min_multiplications
+    return is_large and any(x.element_type == F32 for x in op.operands)
+
+
+def is_plainly_worthwhile(op: Product, min_multiplications: int) -> bool:
+    """As far as the op alone shows. `Judge` also looks at what surrounds it."""
+    if not op.is_static or not is_large_in_f32(op, min_multiplications):
+        return False
+    has_precision = set(op.attribute("precision_config") or ()) - {"DEFAULT"}
+    if has_precision or (isinstance(op, Dot) and op.algorithm_types):
+        return False
+    work = multiplications(op)
+    is_deep = work >= _LEAST_DEPTH * op.result.type.size
+    return is_deep and all(work >= _LEAST_ROWS * x.type.size for x in op.operands)
+
+
 @dataclass(frozen=True)
 class Verdict:
     reasons: Sequence[str]

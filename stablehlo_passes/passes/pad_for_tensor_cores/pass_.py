@@ -9,8 +9,11 @@ adds to the result is sliced off.
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.ir import Rewriter
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir import Module, Rewriter
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Product
 from stablehlo_passes.passes.pad_for_tensor_cores.operands import PaddedOperands
@@ -24,6 +27,10 @@ class PadForTensorCores(Pass):
     """Pad the channels of convolutions and the sides of matrix products with zeros."""
 
     name = "pad-for-tensor-cores"
+    gain = Gain(
+        "{count} product{s} padded for tensor cores",
+        inevitable="pay|max-growth|XLA|grouped|tensor cores",
+    )
     exact = True
     tuned_by = Tuning([{"only_profitable": False}, *({"multiple": n} for n in (8, 32, 128))])
 
@@ -33,11 +40,11 @@ class PadForTensorCores(Pass):
         False, "pad only where it pays on the target, and a long side of a matrix product to 64"
     )
 
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return any(map(self._planner(survey.module, target).may_plan, survey.products))
+
     def run(self, context: PassContext) -> None:
-        shardings = Shardings(context.module)
-        planner = Planner(
-            self.multiple, self.max_growth, self.only_profitable, context.target, shardings
-        )
+        planner = self._planner(context.module, context.target)
         # Shardings are known only for the original values, so every decision comes first.
         plans: dict[Product, Plan] = {}
         for op in ops_outside_own_decompositions(context.module):
@@ -59,6 +66,10 @@ class PadForTensorCores(Pass):
                     else:
                         context.rewritten(f"padded {describe(plan)}", source)
                         _pad(op, plan, operands, context.rewriter)
+
+    def _planner(self, module: Module, target: Target) -> Planner:
+        shardings = Shardings(module)
+        return Planner(self.multiple, self.max_growth, self.only_profitable, target, shardings)
 
 
 def _pad(op: Product, plan: Plan, operands: PaddedOperands, rewriter: Rewriter) -> None:

@@ -61,6 +61,13 @@ class Planner:
             raise Declined("padding a sharded dimension would add communication")
         return plan
 
+    def may_plan(self, op: Product) -> bool:
+        """Also true behind a wall, which deserves its remark."""
+        try:
+            return bool(self.plan(op))
+        except Declined:
+            return op.is_annotated
+
     def may_pad(self, value: Value, shape: Dims) -> bool:
         grown = [dim for dim, size in enumerate(value.shape) if size != shape[dim]]
         # Shardy's inference removes constraints, and so says nothing of their results.

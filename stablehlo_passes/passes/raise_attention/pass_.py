@@ -13,11 +13,14 @@ from typing import ClassVar
 
 from stablehlo_passes.analysis.axes import AxisPool
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends.lowerings import obstacles_to_a_gain
 from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Op, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Call, Dot
@@ -28,7 +31,9 @@ from stablehlo_passes.passes.raise_attention.logits import Path, find_path
 from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
 from stablehlo_passes.passes.raise_attention.masking import BiasForm
 from stablehlo_passes.passes.raise_attention.matching import Match, Matcher
+from stablehlo_passes.passes.raise_attention.reasons import REMEDIES
 from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
+from stablehlo_passes.passes.raise_attention.survey import may_have_attention
 from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
 from stablehlo_passes.recognition.recognizer import Recognizer, Search
 from stablehlo_passes.recognition.replacement import Replacement
@@ -49,6 +54,7 @@ class RaiseAttention(Recognizer[Guess, Match]):
     """Find attention in plain arithmetic, with its gradient, and emit composites."""
 
     name = "raise-attention"
+    gain = Gain("{count} of {tried} attention layer{s} fused", remedies=REMEDIES)
     anchors = ("exponential", "exp2")
     kind: ClassVar[str] = "attention"
     tuned_by = Tuning([{"only_profitable": False}])
@@ -87,6 +93,9 @@ class RaiseAttention(Recognizer[Guess, Match]):
 
     def emit(self, match: Match, replacement: Replacement) -> list[str]:
         return [_describe(match, Emitter(match, replacement).emit().bias_size)]
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        return may_have_attention(survey)
 
     def run(self, context: PassContext) -> None:
         if self._anchors_in(context.module):

@@ -31,6 +31,16 @@ WEIGHTS_TIMES_PAIRS = (
 UNRECOGNIZED = {UNKNOWN_GRADIENT, NOT_A_SOFTMAX, SCORES_TIMES_PAIRS, WEIGHTS_TIMES_PAIRS}
 """What a true attention gets if a wall hides one of its constants."""
 
+REMEDIES = {
+    "wrap its body in jax.checkpoint": "put jax.checkpoint around the body of the scan",
+    "checkpoint policy saves them": "let jax.checkpoint's policy recompute attention's scores",
+    "are returned": "return attention's probabilities only when they are wanted",
+    'precision "highest"': "leave attention's products at the default precision",
+    "shard the batch or the heads": "shard attention over the batch or the heads",
+    "under an outer jit": "optimize the outermost function, or use shp.enable()",
+}
+"""For the report's verdict, by a pattern of the reason."""
+
 
 def perhaps_since(wall: str) -> str:
     return f"the cause may be that {wall}"

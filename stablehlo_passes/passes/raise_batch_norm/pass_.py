@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.composites.batch_norm import BatchNorm, Phase, emit_batch_norm
 from stablehlo_passes.framework.passes import Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.passes.raise_batch_norm.guesses import BatchNormGuess, guesses_at
 from stablehlo_passes.recognition.formulas import Formula, Polynomial, Search, parameter, rsqrt
@@ -24,6 +25,7 @@ class RaiseBatchNorm(FormulaRecognizer[BatchNormGuess]):
     """Find batch norm in plain arithmetic, with its gradient, and make one op of each."""
 
     name = "raise-batch-norm"
+    gain = Gain("")
     anchors = ("rsqrt", "sqrt", "power")
     kind = "batch_norm"
     tuned_by = Tuning(if_absent={"inference": False})

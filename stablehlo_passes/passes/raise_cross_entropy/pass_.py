@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends import lowerings
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.backends.chunks.parts import CHUNKED
@@ -17,7 +18,9 @@ from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, walls
 from stablehlo_passes.ir.ops import Dot
 from stablehlo_passes.ir.ordering import early_users
@@ -37,6 +40,11 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
     """Find a product, its softmax cross-entropy and their gradients, and make a composite."""
 
     name = "raise-cross-entropy"
+    gain = Gain(
+        "{count} cross-entropy layer{s} in chunks",
+        inevitable="too small|1% of the time",
+        saves="memory",
+    )
     kind = "cross_entropy"
     anchors = ("dot_general",)
     tuned_by = Tuning([{"only_profitable": False}])
@@ -48,6 +56,10 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
     def run(self, context: PassContext) -> None:
         simplify_once(context.rewriter)
         self.visit_anchors(Search(context, ConstantValues(), Shardings(context.module)))
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        sizes = (op.result.type.nbytes for op in survey.products if op.is_static)
+        return bool(survey.named("exponential", "exp2")) and max(sizes, default=0) >= _FEWEST_BYTES
 
     def guesses(self, anchor: Op, search: Search) -> Iterator[Guess]:
         assert isinstance(anchor, Dot)

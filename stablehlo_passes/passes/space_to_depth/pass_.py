@@ -16,9 +16,11 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.target import allows_tf32
+from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.target import Target, allows_tf32
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Window
@@ -37,11 +39,19 @@ class SpaceToDepth(Pass):
     """Turn a strided convolution over few channels, and its filter gradient, into dense ones."""
 
     name = "space-to-depth"
+    gain = Gain("{count} strided convolution{s} made dense", inevitable="to pay")
     exact = False
     tuned_by = Tuning([{"only_profitable": False}])
 
     max_channels: int = option(4, "the most input channels that count as few", minimum=1)
     only_profitable: bool = option(False, "rewrite only large convolutions on tensor cores")
+
+    def may_gain(self, survey: Survey, target: Target) -> bool:
+        convolutions = [op for op in survey.products if isinstance(op, Convolution)]
+        if not all(op.is_static for op in convolutions):
+            return True
+        strided = (_Strided(op, counts_on_tf32=False) for op in convolutions)
+        return any(x.has_blocks and x.blocks.channels <= self.max_channels for x in strided)
 
     def run(self, context: PassContext) -> None:
         # Shardings are known only for the original values, so every decision comes first.

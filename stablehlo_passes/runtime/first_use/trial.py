@@ -14,6 +14,7 @@ from stablehlo_passes.ir.ops import main_of
 from stablehlo_passes.ir.types import BF16, F16, F32, Array
 from stablehlo_passes.passes.expand_cudnn_calls import ExpandCudnnCalls
 from stablehlo_passes.pipelines import run_pipeline
+from stablehlo_passes.runtime import progress
 from stablehlo_passes.runtime.first_use import verdicts
 from stablehlo_passes.runtime.first_use.device import Device
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
@@ -62,7 +63,8 @@ def _stored_or_new(sample: Sample, target: Target, device: Device, again: bool) 
     key = verdicts.key(calls, target, device)
     if not again and (known := _of_this_process.get(key) or verdicts.load(key)):
         return known
-    verdict, lasts = _tried(calls, sample, target, device)
+    with progress.step(f"trying {sample} on the GPU"):
+        verdict, lasts = _tried(calls, sample, target, device)
     _of_this_process[key] = verdict
     if lasts:
         verdicts.store(key, sample, verdict)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.reporting import gains
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
@@ -25,6 +27,8 @@ from stablehlo_passes.runtime.freezing.splitting import (
 )
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.runtime.wrapping import Function, named_after
+
+gains.declare("freeze", Gain("the work on the weights done only once"))
 
 _PLACING_OPTIONS = ("out_shardings", "device", "backend")
 

@@ -13,17 +13,20 @@ from stablehlo_passes import pipelines
 from stablehlo_passes.errors import Declined, InputError
 from stablehlo_passes.framework.passes import Pass
 from stablehlo_passes.framework.report import Entry, Report
+from stablehlo_passes.framework.reporting import gains
+from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.ir import Module
 from stablehlo_passes.pipelines import run_on_a_copy
-from stablehlo_passes.runtime import arguments, execution, timing
+from stablehlo_passes.runtime import arguments, execution, progress, timing
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.tuning import cache, choices, eligibility
 from stablehlo_passes.runtime.tuning.cache import Finding, Verdict
 
 NAME = "tune"
+gains.declare(NAME, Gain(""))
 
 _LEAST_GAIN = 0.01
 _WHOLE = "the whole pipeline"
@@ -42,7 +45,8 @@ def tune(
     key = cache.key(original, platform, _text(steps), str(target), *sorted(required))
     verdict, note = cache.load(key), " (cached)"
     if verdict is None:
-        verdict, note = _Tuner(copy_module, target, platform).run(steps, required), ""
+        with progress.step("tuning"):
+            verdict, note = _Tuner(copy_module, target, platform).run(steps, required), ""
         cache.store(key, verdict)
     return verdict.pipeline, [
         Entry(NAME, "rewritten" if finding.kept else "declined", finding.message + note)
@@ -86,8 +90,9 @@ class _Tuner:
         if best.fingerprint == original.fingerprint:
             return best
         try:
-            baseline = Baseline(original.module, self._arguments, self._platform)
-            comparison = baseline.compare(self._program(best), best.report)
+            with progress.step("checking the results"):
+                baseline = Baseline(original.module, self._arguments, self._platform)
+                comparison = baseline.compare(self._program(best), best.report)
         except InputError as error:  # The original may not even fit in memory.
             self._findings.append(Finding(True, f"{_WHOLE} could not be confirmed: {error}"))
             return best
@@ -98,7 +103,8 @@ class _Tuner:
         return self._better(best, original, _WHOLE) if must_win else best
 
     def _candidate(self, steps: Sequence[Pass]) -> _Candidate:
-        module, report = run_on_a_copy(self._copy_module, _text(steps), self._target)
+        with progress.step("rewriting"):
+            module, report = run_on_a_copy(self._copy_module, _text(steps), self._target)
         if self._platform == "cpu":
             adapt_for_cpu(module)
         return _Candidate(steps, module, report)
@@ -111,11 +117,13 @@ class _Tuner:
         calls = {}
         for role, candidate in pair.items():
             try:
-                calls[role] = self._program(candidate)
+                with progress.step(label):
+                    calls[role] = self._program(candidate)
             except InputError as error:  # Such as an original that does not fit in memory.
                 self._findings.append(Finding(role == "holder", f"{label}: {error}"))
                 return holder if role == "challenger" else challenger
-        times = timing.time_interleaved(calls)
+        with progress.step(label):
+            times = timing.time_interleaved(calls)
         new, old = times["challenger"], times["holder"]
         wins = new.median * (1 + max(_LEAST_GAIN, new.spread + old.spread)) < old.median
         self._findings.append(Finding(wins, f"{label}: {new} against {old}"))

@@ -1,0 +1,17 @@
+"""Trains a small transformer with Keras. It knows nothing of stablehlo-passes."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"
+
+import keras
+import numpy as np
+
+keras.utils.set_random_seed(0)
+inputs = keras.Input((128, 64))
+attended = keras.layers.MultiHeadAttention(2, 32)(inputs, inputs)
+model = keras.Model(inputs, keras.layers.Dense(8)(inputs + attended))
+model.compile(keras.optimizers.SGD(0.1), "mse")
+x = np.random.default_rng(0).standard_normal((4, 128, 64), np.float32)
+for loss in model.fit(x, x[..., :8], batch_size=2, epochs=4, verbose=0).history["loss"]:
+    print("loss", loss)

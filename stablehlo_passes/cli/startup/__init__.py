@@ -1,0 +1,1 @@
+"""`exec` puts this folder on the path of the script's interpreter."""

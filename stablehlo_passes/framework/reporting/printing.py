@@ -1,0 +1,67 @@
+"""Lays a report out for a terminal, and for a notebook."""
+
+import html
+import itertools
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from stablehlo_passes.framework.reporting.rows import Row, omissions, rows
+
+if TYPE_CHECKING:
+    from stablehlo_passes.framework.report import Report
+
+COLUMNS = 100
+_INDENT = " " * 7
+_HEADINGS = ("pass", "outcome", "count", "where", "what or why")
+
+
+def as_text(report: "Report", verbose: bool) -> str:
+    lines = [*wrapped(report.verdict), "", *wrapped(_title(report))]
+    for (name, outcome), section in itertools.groupby(rows(report, verbose), lambda row: row[:2]):
+        lines += wrapped(f"{name}: {outcome}")
+        for row in section:
+            lines += _lines_of(row)
+    if not verbose and (note := omissions(report)):
+        lines += wrapped(note)
+    return "\n".join(lines)
+
+
+def as_html(report: "Report") -> str:
+    parts = [f"<p><b>{html.escape(report.verdict)}</b></p>", _table(report, verbose=False)]
+    if note := omissions(report):
+        parts.append(f"<details><summary>{note}</summary>{_table(report, verbose=True)}</details>")
+    return "\n".join(parts)
+
+
+def wrapped(text: str, first_indent: str = "", indent: str = "") -> list[str]:
+    """Hyphens are no place to break: they are in the names of passes and options."""
+    return textwrap.wrap(
+        text, COLUMNS, initial_indent=first_indent, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def _title(report: "Report") -> str:
+    subject = f"{report.program}: " if report.program else ""
+    return f"{subject}pipeline '{report.pipeline}' for {report.target}"
+
+
+def _lines_of(row: Row) -> Iterator[str]:
+    """The message goes below its place if the two don't fit on one line."""
+    count = f"{row.times}  ".rjust(len(_INDENT))
+    whole = wrapped("  ".join(filter(None, (row.place, row.message))), count, _INDENT)
+    if len(whole) == 1 or not row.place:
+        yield from whole
+    else:
+        yield from wrapped(row.place, count, _INDENT)
+        yield from wrapped(row.message, _INDENT, _INDENT)
+
+
+def _table(report: "Report", verbose: bool) -> str:
+    def line(tag: str, cells: Iterable[object]) -> str:
+        opening = f'<{tag} style="text-align: left">'
+        return f"<tr>{''.join(f'{opening}{html.escape(str(x))}</{tag}>' for x in cells)}</tr>"
+
+    caption = f"<caption>{html.escape(_title(report))}</caption>"
+    body = [line("td", row) for row in rows(report, verbose)]
+    return "\n".join(["<table>", caption, line("th", _HEADINGS), *body, "</table>"])

@@ -1,0 +1,90 @@
+"""A report's entries, chosen and merged for people to read."""
+
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from stablehlo_passes.framework.reporting import gains
+from stablehlo_passes.framework.reporting.entries import Entry
+from stablehlo_passes.framework.reporting.verdict import counted, total
+
+if TYPE_CHECKING:
+    from stablehlo_passes.framework.report import Report
+
+_MOST_PLACES = 3
+"""The short form has one row for a rewrite that was made in more places than this."""
+_NUMBER = re.compile(r"(\d+)")
+
+
+class Row(NamedTuple):
+    pass_name: str
+    outcome: str
+    times: int
+    place: str
+    message: str
+
+
+def rows(report: "Report", verbose: bool) -> list[Row]:
+    """Those of one pass and outcome are together."""
+    sections: dict[tuple[str, str], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in report.entries:
+        if verbose or _is_shown(entry, report):
+            sections[entry.pass_name, _outcome(entry)][entry.message].append(entry)
+    return [
+        Row(*section, total(alike), place, message)
+        for section, by_message in sections.items()
+        for message, entries in by_message.items()
+        for place, alike in _by_place(entries, verbose)
+    ]
+
+
+def omissions(report: "Report") -> str | None:
+    """What only the verbose form has."""
+    hidden = [entry for entry in report.entries if not _is_shown(entry, report)]
+    clean_ups = [entry for entry in hidden if entry.outcome == "rewritten"]
+    parts = []
+    if clean_ups:
+        inexact = total(entry for entry in clean_ups if not entry.exact)
+        note = f" ({inexact} may change rounding)" if inexact else ""
+        parts.append(counted(total(clean_ups), "clean-up") + note)
+    if declines := total(hidden) - total(clean_ups):
+        parts.append(f"{counted(declines, 'decline')} with no remedy")
+    return f"The verbose form adds {' and '.join(parts)}." if parts else None
+
+
+def _is_shown(entry: Entry, report: "Report") -> bool:
+    """Whoever names a pass in the pipeline wants to know what it did."""
+    is_asked_for = entry.pass_name in re.findall(r"[\w.-]+", report.pipeline)
+    return is_asked_for or entry.lowers_precision or not gains.is_negligible(entry)
+
+
+def _outcome(entry: Entry) -> str:
+    if entry.outcome == "declined":
+        return "declined"
+    if entry.lowers_precision:
+        return "rewritten, lowers precision"
+    return "rewritten, exact" if entry.exact else "rewritten, changes rounding"
+
+
+def _by_place(entries: list[Entry], verbose: bool) -> list[tuple[str, list[Entry]]]:
+    """In the short form, scopes that differ only in their numbers are one place."""
+    groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[entry.place, _scope(entry) if verbose else _NUMBER.sub("0", _scope(entry))].append(
+            entry
+        )
+    places = [(_place_of(alike), alike) for alike in groups.values()]
+    if verbose or len(places) <= _MOST_PLACES or entries[0].outcome == "declined":
+        return places
+    return [(f"{places[0][0]} and {len(places) - 1} other places", entries)]
+
+
+def _scope(entry: Entry) -> str:
+    return entry.layer.scope if entry.layer else ""
+
+
+def _place_of(alike: list[Entry]) -> str:
+    """`block_0/attention` and `block_1/attention` give `block_*/attention`."""
+    pieces = zip(*(_NUMBER.split(_scope(entry)) for entry in alike), strict=True)
+    scope = "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
+    return " in ".join(filter(None, (alike[0].place, scope)))

@@ -1,0 +1,27 @@
+"""Rules attention out in a module that has not been simplified."""
+
+from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.ir import Op
+from stablehlo_passes.ir.ops import Dot
+
+
+def may_have_attention(survey: Survey) -> bool:
+    """Whether an exponential comes after a product, and weights another or has heads.
+
+    A classifier's softmax also lies between two products, the second being its gradient's. But the
+    labels are added to it first.
+    """
+    dots = [op for op in survey.products if isinstance(op, Dot)]
+    exponentials = survey.named("exponential", "exp2")
+    if not dots or not exponentials:
+        return False
+
+    def of_scores(products: list[Dot]) -> list[Op]:
+        scores = survey.downstream(products, lambda op: not isinstance(op, Dot))
+        return [op for op in exponentials if op.operand in scores]
+
+    if of_scores([op for op in dots if op.dims.lhs_batch]):
+        return True
+    ends = ("add", "subtract", "reduce", "dot_general")
+    weights = survey.downstream(of_scores(dots), lambda op: op.short_name not in ends)
+    return any(not weights.isdisjoint(op.operands) for op in dots)
