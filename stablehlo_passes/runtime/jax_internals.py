@@ -283,10 +283,13 @@ class Program:
         return Program(twin, None)
 
 
-@functools.cache
 def intercept_compilation(substitute: Callable[[Program], Program]) -> None:
     """From now on, JAX compiles what `substitute` gives. JAX has no public hook for that."""
-    computation_class = _known_computation_class()
+    _intercept(_known_computation_class(), substitute)
+
+
+@functools.cache
+def _intercept(computation_class: Any, substitute: Callable[[Program], Program]) -> None:
     compile_as_it_is = computation_class.compile
 
     @functools.wraps(compile_as_it_is)
@@ -300,8 +303,11 @@ def intercept_compilation(substitute: Callable[[Program], Program]) -> None:
 def _known_computation_class() -> Any:
     """Another version of JAX might compile by another path, or cache what `enable` must not."""
     first, last = (tuple(map(int, version.split("."))) for version in SUPPORTED_VERSIONS)
-    cls = getattr(pxla, "MeshComputation", None)
-    is_alike = cls and list(inspect.signature(cls).parameters) == _COMPUTATION_PARAMETERS.split()
+    cls: Any = getattr(pxla, "MeshComputation", None)
+    is_alike = (
+        hasattr(cls, "compile")
+        and list(inspect.signature(cls).parameters) == _COMPUTATION_PARAMETERS.split()
+    )
     if not is_alike or not first <= jax.__version_info__[:3] <= last:
         raise Error(
             f"enable does not know how jax {jax.__version__} compiles a program: it works with "

@@ -332,7 +332,6 @@ def test_bad_use(call, message):
 )
 def test_an_unknown_jax_is_refused(owner, name, value, monkeypatch):
     monkeypatch.setattr(owner, name, value)
-    monkeypatch.setattr(switch, "_substitute", lambda program: program)  # Not yet installed.
     with pytest.raises(shp.Error, match=r"it works with jax 0\.10\.2 to"):
         shp.enable()
 
