@@ -53,11 +53,11 @@ def description(capability: int = 90, cudnn: Version | None = None) -> str:
     dnn_version_info {{ major: {major} minor: {minor} patch: {patch} }}
     gpu_device_info {{
       cuda_compute_capability {{ major: {capability // 10} minor: {capability % 10} {features} }}
-      core_count: 132  fpus_per_core: 128  clock_rate_ghz: 2  memory_bandwidth: 3000000000000
+      core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98  memory_bandwidth: 3352320000000
       threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
       registers_per_core_limit: 65536  registers_per_block_limit: 65536
       shared_memory_per_block: 49152  shared_memory_per_block_optin: {shared - 1024}
-      shared_memory_per_core: {shared}  l2_cache_size: 52428800  device_memory_size: 80000000000
+      shared_memory_per_core: {shared}  l2_cache_size: 52428800  device_memory_size: 84942979072
       block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
       {for_cudnn if cudnn else ""}
     }}"""

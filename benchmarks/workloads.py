@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from benchmarks import by_hand
 from benchmarks.aliases import Function, Program, Rewritten, Tree, Variables
@@ -24,6 +25,8 @@ from benchmarks.models.unet import UNet
 Model = TypeVar("Model", bound=nn.Module)
 
 OPTIMIZER = optax.adamw(1e-4)
+_KEY = np.array([0, 7], np.uint32)
+"""What `jax.random.PRNGKey(7)` gives, without starting a device."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Workload:
     """Given for training."""
     rewrite_by_hand: Callable[[nn.Module, Variables], Rewritten] | None = None
     freezes: bool = False
+    dropout_key: np.ndarray | None = None
+    is_counted: np.ndarray | None = None
+    """Which labels enter the loss, if some are padding."""
+
+    @property
+    def is_f32(self) -> bool:
+        return self.model.dtype == jnp.float32
 
     @cached_property
     def variables(self) -> Variables:
@@ -48,11 +58,20 @@ class Workload:
             lambda x: np.zeros(x.shape, x.dtype),
             jax.eval_shape(OPTIMIZER.init, variables["params"]),
         )
-        return partial(training_step, apply), (variables, moments, self.inputs, self.labels)
+        batch = self.inputs, self.labels, self.dropout_key, self.is_counted
+        return partial(training_step, apply), (variables, moments, *batch)
 
-    def program_in_f32(self) -> Program:
+    def abstract_program(self) -> Program:
+        """The same, for lowering only: no weights are made."""
+        shapes = jax.eval_shape(self.model.init, jax.random.key(0), *self.inputs)
+        return self.program(variables=shapes)
+
+    def program_in(self, dtype: DTypeLike) -> Program:
+        """With a model that computes in that type, and gives its outputs in f32."""
+
         def apply(variables: Variables, *inputs: jax.Array, **options: object) -> Tree:
-            return self.model.clone(dtype=jnp.float32).apply(variables, *inputs, **options)
+            outputs = self.model.clone(dtype=dtype).apply(variables, *inputs, **options)
+            return jax.tree.map(lambda x: x.astype(jnp.float32), outputs)
 
         return self.program(apply)
 
@@ -66,8 +85,13 @@ def training_step(
     moments: optax.OptState,
     inputs: Sequence[jax.Array],
     labels: jax.Array,
+    dropout_key: jax.Array | None = None,
+    is_counted: jax.Array | None = None,
     optimizer: optax.GradientTransformation = OPTIMIZER,
 ) -> tuple[Variables, optax.OptState, jax.Array]:
+    if dropout_key is not None:
+        apply = partial(apply, rngs={"dropout": dropout_key})
+
     def loss_of(params: Tree) -> tuple[jax.Array, Variables]:
         current, statistics = {**variables, "params": params}, {}
         if "batch_stats" in variables:
@@ -75,7 +99,7 @@ def training_step(
         else:
             logits = apply(current, *inputs)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
-        return losses.mean(), statistics
+        return losses.mean(where=is_counted), statistics
 
     (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
     updates, moments = optimizer.update(gradients, moments, variables["params"])
@@ -104,8 +128,13 @@ def _integers(limit: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(1).integers(limit, size=shape, dtype=np.int32)
 
 
-def _images(*shape: int) -> np.ndarray:
-    return np.random.default_rng(1).standard_normal(shape, np.float32).astype(jnp.bfloat16)
+def _images(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> np.ndarray:
+    return np.random.default_rng(1).standard_normal(shape, np.float32).astype(dtype)
+
+
+def _is_real(batch: int, length: int) -> np.ndarray:
+    """For sequences from a quarter of the length to all of it, padded at their ends."""
+    return np.arange(length) < length - _integers(length * 3 // 4, batch, 1)
 
 
 def _sized(cls: type[Model], tiny: bool) -> Model:
@@ -129,7 +158,7 @@ def _bert(tiny: bool, padded: bool = True, training: bool = False) -> Workload:
     model, (batch, length) = _sized(BERT, tiny), (4, 32) if tiny else (64, 512)
     inputs = (_integers(model.vocabulary, batch, length),)
     if padded:
-        inputs += (np.arange(length) < length - _integers(length * 3 // 4, batch, 1),)
+        inputs += (_is_real(batch, length),)
     labels = _integers(model.classes, batch) if training else None
     return Workload(model, inputs, labels, by_hand.encoder)
 
@@ -166,6 +195,42 @@ def _convolution(tiny: bool) -> Workload:
     return Workload(model, (images,), rewrite_by_hand=by_hand.padded_channels)
 
 
+def _gpt2_in_f32(tiny: bool) -> Workload:
+    model = _sized(GPT2, tiny).clone(dtype=jnp.float32, dropout=0.1, attention_dropout=0.1)
+    batch, length = (2, 32) if tiny else (8, 1024)
+    tokens, is_real = _integers(model.vocabulary, batch, length + 1), _is_real(batch, length)
+    inputs = (tokens[:, :-1], is_real)
+    return Workload(model, inputs, tokens[:, 1:], dropout_key=_KEY, is_counted=is_real)
+
+
+def _bert_in_f32(tiny: bool) -> Workload:
+    model = _sized(BERT, tiny).clone(dtype=jnp.float32, dropout=0.1, attention_dropout=0.1)
+    batch, length = (4, 32) if tiny else (32, 512)
+    inputs = (_integers(model.vocabulary, batch, length), _is_real(batch, length))
+    return Workload(model, inputs, _integers(model.classes, batch), dropout_key=_KEY)
+
+
+def _vit_in_f32(tiny: bool) -> Workload:
+    model = _sized(ViT, tiny).clone(dtype=jnp.float32, dropout=0.1)
+    batch, side = (2, 64) if tiny else (64, 224)
+    inputs = (_images(batch, side, side, 3, dtype=np.float32),)
+    return Workload(model, inputs, _integers(model.classes, batch), dropout_key=_KEY)
+
+
+def _resnet_in_f32(tiny: bool, training: bool) -> Workload:
+    model = _sized(ResNet, tiny).clone(dtype=jnp.float32)
+    batch, side = (2, 32) if tiny else (128, 224)
+    labels = _integers(model.classes, batch) if training else None
+    inputs = (_images(batch, side, side, 3, dtype=np.float32),)
+    return Workload(model, inputs, labels, freezes=not training)
+
+
+def _many_words_in_f32(tiny: bool) -> Workload:
+    model = _sized(Llama, tiny).clone(dtype=jnp.float32, vocabulary=4096 if tiny else 128_000)
+    tokens = _integers(model.vocabulary, *((2, 33) if tiny else (4, 2049)))
+    return Workload(model, (tokens[:, :-1],), tokens[:, 1:])
+
+
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "gpt2-infer-8x1024": partial(_decoder, GPT2, by_hand.gpt2, 8, 1024, training=False),
     "gpt2-train-16x1024": partial(_decoder, GPT2, by_hand.gpt2, 16, 1024),
@@ -181,4 +246,10 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "efficientnetb0-infer-256": partial(_classifier, EfficientNetB0),
     "unet-infer-32": _unet,
     "conv250-64": _convolution,
+    "gpt2-f32-train-8x1024": _gpt2_in_f32,
+    "bert-f32-train-32x512": _bert_in_f32,
+    "vit-f32-train-64": _vit_in_f32,
+    "resnet50-f32-infer-128": partial(_resnet_in_f32, training=False),
+    "resnet50-f32-train-128": partial(_resnet_in_f32, training=True),
+    "llama128k-f32-train-4x2048": _many_words_in_f32,
 }

@@ -15,6 +15,7 @@ class Block(nn.Module):
     attention_fn: Callable[..., jax.Array]
     dtype: DTypeLike
     attention_dropout: float
+    dropout: float
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -34,7 +35,8 @@ class Block(nn.Module):
 
         for sublayer in (attention, mlp):
             norm = nn.LayerNorm(dtype=self.dtype)
-            x = x + sublayer(norm(x)) if self.norm_first else norm(x + sublayer(x))
+            drop = nn.Dropout(self.dropout, deterministic=False)
+            x = x + drop(sublayer(norm(x))) if self.norm_first else norm(x + drop(sublayer(x)))
         return x
 
 
@@ -47,6 +49,8 @@ class Transformer(nn.Module):
     attention_fn: Callable[..., jax.Array] = nn.dot_product_attention
     dtype: DTypeLike = jnp.bfloat16
     attention_dropout: float = 0.0
+    dropout: float = 0.0
+    """On the embeddings, and on what each sublayer adds to them."""
 
     @classmethod
     def tiny(cls, **fields: object) -> Self:
@@ -59,11 +63,10 @@ class Transformer(nn.Module):
         x = x + positions.astype(self.dtype)
         if not norm_first:
             x = nn.LayerNorm(dtype=self.dtype)(x)
+        x = nn.Dropout(self.dropout, deterministic=False)(x)
+        rates = self.attention_dropout, self.dropout
         for _ in range(self.layers):
-            block = Block(
-                self.heads, norm_first, self.attention_fn, self.dtype, self.attention_dropout
-            )
-            x = block(x, mask)
+            x = Block(self.heads, norm_first, self.attention_fn, self.dtype, *rates)(x, mask)
         return nn.LayerNorm(dtype=self.dtype)(x) if norm_first else x
 
 

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 # Only the forward pass is compared, at a tiny size, and there these rows repeat another.
 REPEATS = ("gpt2-train", "bert-padded-train")
-ROWS = [name for name in WORKLOADS if not name.startswith(REPEATS)]
+ROWS = [name for name in WORKLOADS if not name.startswith(REPEATS) and "-f32-" not in name]
 
 
 @pytest.mark.parametrize("name", ROWS)
