@@ -1,9 +1,12 @@
 """The benchmark's models in ordinary PyTorch, with their own random weights, under torch.compile.
 
-Weights are f32 under bf16 autocast for training, and bf16 for inference.
+A model in bf16 has f32 weights under autocast for training, and bf16 weights for inference. One in
+f32 keeps its weights, and runs with TF32, as JAX does by default, or under autocast.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,13 +16,23 @@ from torch.nn import functional as F
 
 from benchmarks.aliases import Call
 from benchmarks.models import efficientnet, llama, mobilenet, resnet, transformer, unet
+from benchmarks.results_file import TORCH, TORCH_TF32, torch_variants
 from benchmarks.workloads import Workload
+
+_IGNORED_LABEL = -100
+"""What `cross_entropy` leaves out by default."""
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int, norm_first: bool, causal: bool) -> None:
+    def __init__(self, model: transformer.Transformer, norm_first: bool, causal: bool) -> None:
         super().__init__()
-        self.heads, self.norm_first, self.causal = heads, norm_first, causal
+        width, self.heads, self.norm_first, self.causal = (
+            model.width,
+            model.heads,
+            norm_first,
+            causal,
+        )
+        self.attention_dropout, self.drop = model.attention_dropout, nn.Dropout(model.dropout)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
@@ -29,11 +42,16 @@ class Layer(nn.Module):
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         def attention(x: torch.Tensor) -> torch.Tensor:
             q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal)
+            y = F.scaled_dot_product_attention(
+                q, k, v, mask, self.attention_dropout, self.causal and mask is None
+            )
             return self.out(y.transpose(1, 2).flatten(2))
 
         for sublayer, norm in zip((attention, self.mlp), self.norms, strict=True):
-            x = x + sublayer(norm(x)) if self.norm_first else norm(x + sublayer(x))
+            if self.norm_first:
+                x = x + self.drop(sublayer(norm(x)))
+            else:
+                x = norm(x + self.drop(sublayer(x)))
         return x
 
 
@@ -48,10 +66,8 @@ class Transformer(nn.Module):
             self.embed, length = nn.Embedding(model.vocabulary, width), shape[1]
         self.positions = nn.Parameter(torch.randn(length, width) / 50)
         is_bert, is_gpt2 = self.kind is transformer.BERT, self.kind is transformer.GPT2
-        self.layers = nn.ModuleList(
-            Layer(width, model.heads, not is_bert, is_gpt2) for _ in range(model.layers)
-        )
-        self.norm = nn.LayerNorm(width)
+        self.layers = nn.ModuleList(Layer(model, not is_bert, is_gpt2) for _ in range(model.layers))
+        self.norm, self.drop = nn.LayerNorm(width), nn.Dropout(model.dropout)
         if not is_gpt2:
             pooler = [nn.Linear(width, width), nn.Tanh()] if is_bert else []
             self.head = nn.Sequential(*pooler, nn.Linear(width, model.classes))
@@ -61,9 +77,12 @@ class Transformer(nn.Module):
         if self.kind is transformer.ViT:
             x = torch.cat([self.token.expand(len(x), 1, -1), x.flatten(2).mT], 1)
         x = x + self.positions
-        x = self.norm(x) if self.kind is transformer.BERT else x
+        x = self.drop(self.norm(x) if self.kind is transformer.BERT else x)
+        mask = None if is_real is None else is_real[:, None, None]
+        if mask is not None and self.kind is transformer.GPT2:  # PyTorch takes only one mask.
+            mask = mask & mask.new_ones(x.shape[1], x.shape[1]).tril()
         for layer in self.layers:
-            x = layer(x, None if is_real is None else is_real[:, None, None])
+            x = layer(x, mask)
         if self.kind is transformer.GPT2:
             return self.norm(x) @ self.embed.weight.T
         return self.head(x[:, 0] if self.kind is transformer.BERT else self.norm(x[:, 0]))
@@ -205,18 +224,24 @@ def build(model: linen.Module, shape: Sequence[int]) -> nn.Module:
     return nn.Conv2d(shape[-1], model.features, model.kernel_size, padding="same", bias=False)
 
 
-def compiled_step(workload: Workload) -> Call:
-    """A call that runs the workload once, already compiled."""
+def compiled_step(workload: Workload, variant: str = TORCH) -> Call:
+    """A call that runs one of the workload's `torch_variants` once, already compiled."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
-    torch.compiler.reset()
+    torch.set_float32_matmul_precision("high")  # Allows TF32.
+    if (
+        variant == torch_variants(workload.is_f32)[0]
+    ):  # A later reset would discard the first one's code.
+        torch.compiler.reset()
+    autocast = partial(torch.autocast, device, torch.bfloat16, enabled=variant != TORCH_TF32)
+    stored = torch.float32 if workload.is_f32 else torch.bfloat16
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         if array.ndim < 4:
             return torch.as_tensor(
                 array.astype(bool if array.dtype == bool else int), device=device
             )
-        images = torch.as_tensor(array.astype(np.float32)).to(device, torch.bfloat16)
+        images = torch.as_tensor(array.astype(np.float32)).to(device, stored)
         images = images if isinstance(workload.model, unet.UNet) else images.permute(0, 3, 1, 2)
         return images.contiguous(memory_format=torch.channels_last)
 
@@ -224,15 +249,21 @@ def compiled_step(workload: Workload) -> Call:
     model = build(workload.model, workload.inputs[0].shape)
     model = model.to(device, memory_format=torch.channels_last)
     if workload.labels is None:
-        forward = torch.no_grad(torch.compile(model.bfloat16().eval()))
-        return _Step(lambda: forward(*inputs))
+        compiled = torch.compile(model.to(stored).eval())
 
-    labels = tensor(workload.labels).flatten()
+        def infer() -> None:
+            with torch.no_grad(), autocast() if workload.is_f32 else nullcontext():
+                compiled(*inputs)
+
+        return _Step(infer)
+
+    is_counted = True if workload.is_counted is None else workload.is_counted
+    labels = tensor(np.where(is_counted, workload.labels, _IGNORED_LABEL)).flatten()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     @torch.compile
     def loss() -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16):
+        with autocast():
             return F.cross_entropy(model(*inputs).flatten(0, -2).float(), labels)
 
     def train() -> None:

@@ -1,131 +1,171 @@
 """Show the benchmark's JSON as a Markdown table with a summary, and as a chart.
 
-python -m benchmarks.results FILE.json [--chart FILE.svg]
+python -m benchmarks.results FILE.json [--chart FILE.svg] [--against MEASURED.json]
 """
 
 import argparse
-import importlib.util
 import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import results_file
-from benchmarks.results_file import BY_HAND, FROZEN, OURS, STOCK, Document, Measurement
+from benchmarks import chart, results_file
+from benchmarks.estimate import accuracy
+from benchmarks.results_file import (
+    BY_HAND,
+    FROZEN,
+    MIXED,
+    OURS,
+    STOCK,
+    TORCH,
+    TORCH_AUTOCAST,
+    TORCH_TF32,
+    Document,
+    Variants,
+    milliseconds,
+    origin,
+    speed_up,
+    spelled,
+)
 from stablehlo_passes.errors import InputError
 
 MIN_SPEED_UP = 0.98
 MIN_SHARE_OF_BY_HAND = 0.97
-
-
-def speed_up(row: Mapping[str, Measurement], label: str, over: str = STOCK) -> float:
-    return row[over]["ms"] / row[label]["ms"]
+_RIVALS = {TORCH: OURS, TORCH_TF32: OURS, TORCH_AUTOCAST: MIXED}
+"""For each variant in PyTorch, ours of the same precision."""
 
 
 def table(document: Document) -> str:
-    lines = [
-        "| row | variant | ms | spread | speed-up | temporary GiB | lower + compile, s | agrees |",
-        "|---|---|--:|--:|--:|--:|--:|---|",
-    ]
+    kind = document["kind"]
+    if kind == "measured":
+        lines = [
+            "| row | variant | ms | spread | speed-up | temporary GiB "
+            "| lower + compile, s | agrees |",
+            "|---|---|--:|--:|--:|--:|--:|---|",
+        ]
+    else:
+        lines = [
+            "| row | variant | estimated ms | estimated speed-up | temporary GiB "
+            "| lower + compile, s |",
+            "|---|---|--:|--:|--:|--:|",
+        ]
     for name, variants in document["rows"].items():
         for label, variant in variants.items():
-            is_jax = "temporary_bytes" in variant
-            cells = [
-                name if label == STOCK else "",
-                label,
-                f"{variant['ms']:.2f}",
-                f"±{variant['spread']:.1%}",
-                f"{speed_up(variants, label):.2f}",
-                f"{variant['temporary_bytes'] / 2**30:.2f}" if is_jax else "",
-                f"{variant['lowering_seconds']:.1f} + {variant['compile_seconds']:.0f}"
-                if is_jax
-                else "",
-                {True: "yes", False: "NO", None: ""}[variant.get("agrees")],
-            ]
+            cells = [name if label == STOCK else "", label, spelled(milliseconds(variant), kind)]
+            if kind == "measured":
+                cells.append(f"±{variant['spread']:.1%}")
+            cells.append(spelled(speed_up(variants, label), kind))
+            if "temporary_bytes" in variant:
+                cells.append(f"{variant['temporary_bytes'] / 2**30:.2f}")
+                cells.append(
+                    f"{variant['lowering_seconds']:.1f} + {variant['compile_seconds']:.0f}"
+                )
+            else:
+                cells += ["", ""]
+            if kind == "measured":
+                cells.append({True: "yes", False: "NO", None: ""}[variant.get("agrees")])
             lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", caption(document)])
+
+
+def caption(document: Document) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in document["versions"].items())
-    return "\n".join([*lines, "", f"{document['device']}; {versions}"])
+    return f"{origin(document)}; {versions}"
+
+
+def mean_speed_up(document: Document, label: str) -> str | None:
+    """In words, over the rows that have that variant."""
+    if not (found := [speed_up(row, label) for row in document["rows"].values() if label in row]):
+        return None
+    mean = spelled(statistics.geometric_mean(found), document["kind"])
+    return f"{mean}x (geometric mean of {len(found)} row{'s' * (len(found) > 1)})"
 
 
 def summary(document: Document) -> str:
-    rows = document["rows"]
+    rows, kind = document["rows"], document["kind"]
     if not rows:
-        return "No row has been measured."
-    mean = statistics.geometric_mean(speed_up(row, OURS) for row in rows.values())
-    count = "1 row" if len(rows) == 1 else f"{len(rows)} rows"
+        return f"No row has been {kind}."
+    heading = "Speed-up" if kind == "measured" else "Estimated speed-up"
+    lines = [
+        f"{heading} of {label} over {STOCK}: {mean}"
+        for label in (OURS, MIXED)
+        if (mean := mean_speed_up(document, label))
+    ]
+    bounds = f"under {MIN_SPEED_UP}x of {STOCK}"
+    if kind == "measured":
+        bounds += f", or under {MIN_SHARE_OF_BY_HAND:.0%} of the speed {BY_HAND}"
+        some, none = f"Rows that are wrong, {bounds}:", f"No row is {bounds}."
+    else:
+        some, none = f"Rows that are estimated {bounds}:", f"No row is estimated {bounds}."
     short = [f"- {name}: {text}" for name, row in rows.items() for text in shortfalls(row)]
-    share = f"{MIN_SHARE_OF_BY_HAND:.0%} of the speed {BY_HAND}"
-    bounds = f"under {MIN_SPEED_UP}x of {STOCK}, or under {share}"
-    return "\n".join(
-        [
-            f"Speed-up of {OURS} over {STOCK}: {mean:.2f}x (geometric mean of {count})",
-            "",
-            f"Rows that are wrong, {bounds}:" if short else f"No row is {bounds}.",
-            *short,
-        ]
-    )
+    lines += ["", some if short else none, *short]
+    if behind := behind_torch(document):
+        lines += ["", f"Rows that are behind {TORCH}, the furthest first:", *behind]
+    return "\n".join(lines)
 
 
-def shortfalls(row: Mapping[str, Measurement]) -> Iterator[str]:
-    for label in (OURS, FROZEN):
+def shortfalls(row: Variants) -> Iterator[str]:
+    runs = "runs" if "ms" in row[STOCK] else "is estimated"
+    for label in (OURS, MIXED, FROZEN):
         if label in row and not row[label].get("agrees", True):
             yield f"the results of {label} differ from those of {STOCK}"
         if label in row and (ratio := speed_up(row, label)) < MIN_SPEED_UP:
-            yield f"{label} runs at {ratio:.3f}x of {STOCK}"
+            yield f"{label} {runs} at {ratio:.3f}x of {STOCK}"
     # Where there is a frozen variant, the hand rewrite also prepares its weights ahead of time.
     label = FROZEN if FROZEN in row else OURS
     if BY_HAND in row and (share := speed_up(row, label, over=BY_HAND)) < MIN_SHARE_OF_BY_HAND:
         yield f"{label} runs at {share:.1%} of the speed {BY_HAND}"
 
 
+def behind_torch(document: Document) -> list[str]:
+    shares = sorted(
+        (speed_up(row, ours, over=theirs), name, ours, theirs)
+        for name, row in document["rows"].items()
+        for theirs, ours in _RIVALS.items()
+        if theirs in row and ours in row
+    )
+    return [
+        f"- {name}: {ours} runs at {share:.1%} of the speed of {theirs}"
+        for share, name, ours, theirs in shares
+        if share < 1
+    ]
+
+
+def costliest_kernels(document: Document) -> str:
+    lines = [f"The costliest kernels under {OURS}, by the estimate:"]
+    for name, row in document["rows"].items():
+        lines += ["", name]
+        for group in row[OURS]["kernels"]:
+            ms, share = group["estimated_ms"], group["estimated_ms"] / milliseconds(row[OURS])
+            time = spelled(ms, "estimated")
+            lines.append(f"{time:>10} ms {share:4.0%} {group['launches']:4} x {group['label']}")
+    return "\n".join(lines)
+
+
 def report(document: Document) -> str:
-    return f"{table(document)}\n\n{summary(document)}"
-
-
-def save_chart(document: Document, path: Path) -> None:
-    rows = document["rows"]
-    if not rows:
-        raise InputError(f"{path}: error: there are no rows to chart")
-    if not importlib.util.find_spec("matplotlib"):
-        raise InputError(f"{path}: error: a chart needs matplotlib: pip install matplotlib")
-    from matplotlib import pyplot
-
-    labels = list(dict.fromkeys(label for row in rows.values() for label in row if label != STOCK))
-    size = (8, 1.5 + 0.15 * len(labels) * len(rows))
-    figure, axes = pyplot.subplots(figsize=size, layout="constrained")
-    height = 0.85 / len(labels)
-    for index, label in enumerate(labels):
-        having = [(y, row) for y, row in enumerate(rows.values()) if label in row]
-        bars = axes.barh(
-            [y + height * (list(row).index(label) - len(row) / 2) for y, row in having],
-            [speed_up(row, label) for _, row in having],
-            height,
-            label=label,
-            color=f"C{index}",
-        )
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), list(rows))
-    axes.invert_yaxis()
-    axes.set_xlabel(f"speed-up over jax.jit, {document['device']}")
-    axes.legend(loc="lower right")
-    with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        try:
-            figure.savefig(path, metadata={"Date": None})
-        except (OSError, ValueError) as error:
-            raise InputError(f"{path}: error: can't write the chart: {error}") from None
+    parts = [table(document), summary(document)]
+    if document["kind"] == "estimated" and document["rows"]:
+        parts.insert(0, costliest_kernels(document))
+    return "\n\n".join(parts)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument(
+        "--against", type=Path, help="measured results, to give an estimate's error"
+    )
     options = parser.parse_args(arguments)
     try:
         document = results_file.read(options.file)
         print(report(document))
+        if options.against:
+            measured = results_file.read(options.against)
+            accuracy.require_comparable(document, measured)
+            print(f"\n{accuracy.report(document, measured)}")
         if options.chart:
-            save_chart(document, options.chart)
+            chart.save([document], options.chart)
     except InputError as error:
         print(error, file=sys.stderr)
         return 2

@@ -1,17 +1,32 @@
-"""The JSON file that holds the benchmark's results."""
+"""The JSON file that holds the benchmark's results, all measured or all estimated.
+
+Version 2 added `kind`, and estimates. These have `estimated_ms` where measurements have `ms`.
+"""
 
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+
+import jax
 
 from stablehlo_passes.cli.files import writing_whole
 from stablehlo_passes.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STOCK, OURS, FROZEN, BY_HAND = "jax.jit", "optimize", "freeze", "by hand"
+MIXED = "mixed"
+TORCH, TORCH_TF32, TORCH_AUTOCAST = (
+    "torch.compile",
+    "torch.compile, TF32",
+    "torch.compile, autocast",
+)
+
+
+Kind: TypeAlias = Literal["measured", "estimated"]
 
 
 class Verdict(TypedDict, total=False):
@@ -28,7 +43,27 @@ class Measurement(Verdict):
     compile_seconds: NotRequired[float]
 
 
+class KernelGroup(TypedDict):
+    label: str
+    launches: int
+    estimated_ms: float
+
+
+class Estimate(TypedDict):
+    estimated_ms: float
+    temporary_bytes: int
+    lowering_seconds: float
+    compile_seconds: float
+    kernels: list[KernelGroup]
+    """The costliest."""
+
+
+Variants: TypeAlias = Mapping[str, Measurement | Estimate]
+"""A row, by the variant's label."""
+
+
 class Environment(TypedDict):
+    kind: Kind
     device: str
     platform: str
     versions: dict[str, str]
@@ -38,27 +73,72 @@ class Environment(TypedDict):
 
 class Document(Environment):
     version: int
-    rows: dict[str, dict[str, Measurement]]
-    """By the row's name, then by the variant's label."""
+    rows: dict[str, Variants]
+
+
+def torch_variants(is_f32: bool) -> list[str]:
+    return [TORCH_TF32, TORCH_AUTOCAST] if is_f32 else [TORCH]
+
+
+def milliseconds(variant: Measurement | Estimate) -> float:
+    return variant["ms"] if "ms" in variant else variant["estimated_ms"]
+
+
+def speed_up(row: Variants, label: str, over: str = STOCK) -> float:
+    return milliseconds(row[over]) / milliseconds(row[label])
+
+
+def spelled(figure: float, kind: Kind) -> str:
+    """An estimate has a tilde, so that it is known for one even when it is quoted alone."""
+    return f"{'~' * (kind == 'estimated')}{figure:.2f}"
+
+
+def origin(environment: Environment) -> str:
+    """Where the figures come from."""
+    how = "Measured on" if environment["kind"] == "measured" else "Estimated, not measured, for"
+    return f"{how} {environment['device']}{', with tiny models' * environment['tiny']}"
+
+
+def of_this_device(tiny: bool, jobs: int, packages: Iterable[str]) -> Environment:
+    """For measurements on JAX's default device, which this starts."""
+    device = jax.devices()[0]
+    return {
+        "kind": "measured",
+        "device": device.device_kind,
+        "platform": " ".join(device.client.platform_version.split()),
+        "versions": {name: metadata.version(name) for name in packages},
+        "tiny": tiny,
+        "jobs": jobs,
+    }
 
 
 def new(environment: Environment) -> Document:
     return {"version": FORMAT_VERSION, **environment, "rows": {}}
 
 
-def read(path: Path) -> Document:
+def read_json(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: error: can't read the file: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: error: the file is not valid JSON: {error}") from None
+
+
+def read(path: Path) -> Document:
+    """An earlier version is given as the present one."""
+    return validated(read_json(path), path)
+
+
+def validated(document: Any, path: Path) -> Document:
     if not isinstance(document, dict) or "version" not in document:
         raise InputError(f"{path}: error: the file holds no results of the benchmark")
+    if document["version"] == 1:
+        document |= {"version": FORMAT_VERSION, "kind": "measured"}
     if document["version"] != FORMAT_VERSION:
         raise InputError(
             f"{path}: error: the file has format version {document['version']!r}, "
-            f"and only version {FORMAT_VERSION} is supported"
+            f"and only versions up to {FORMAT_VERSION} are supported"
         )
     if damage := next(_damage(document), None):
         raise InputError(f"{path}: error: the file is damaged: {damage}")
@@ -76,7 +156,16 @@ def open_to_extend(path: Path, environment: Environment) -> Document:
     if not os.path.isfile(path):
         return new(environment)
 
-    document = read(path)
+    return extended(read(path), environment, path)
+
+
+def extended(document: Document, environment: Environment, path: Path) -> Document:
+    """The document that was read from `path`, if rows from `environment` may join it."""
+    if document["kind"] != environment["kind"]:
+        raise InputError(
+            f"{path}: error: the file holds {document['kind']} results, and these would be "
+            f"{environment['kind']}. Name another file; --against compares the two kinds."
+        )
     saved, current = _identity(document), _identity(environment)
     # Only a run with --torch records torch's version, so either side may lack it.
     if differences := [
@@ -111,24 +200,46 @@ def _damage(document: dict[str, Any]) -> Iterator[str]:
     for key, kind in (fields | {"rows": dict}).items():
         if type(document.get(key)) is not kind:
             yield f"'{key}' is missing or invalid"
+    if document.get("kind") not in ("measured", "estimated"):
+        yield "'kind' is missing or invalid"
+    invalid_fields = _in_measurement if document["kind"] == "measured" else _in_estimate
     for name, row in document["rows"].items():
         for label in (STOCK, OURS):
             if not isinstance(row, dict) or label not in row:
                 yield f"row '{name}' has no variant '{label}'"
         for label, measurement in row.items():
-            for key in _invalid_fields(measurement if isinstance(measurement, dict) else {}):
+            for key in invalid_fields(measurement if isinstance(measurement, dict) else {}):
                 yield f"'{key}' of '{label}' in row '{name}' is missing or invalid"
 
 
-def _invalid_fields(measurement: dict[str, Any]) -> Iterator[str]:
-    amounts = ["ms", "spread"]
+_OF_COMPILING = ("temporary_bytes", "lowering_seconds", "compile_seconds")
+
+
+def _in_measurement(measurement: dict[str, Any]) -> Iterator[str]:
+    yield from _invalid_amounts(measurement, "ms", "spread")
     if "temporary_bytes" in measurement:
-        amounts += ["temporary_bytes", "lowering_seconds", "compile_seconds"]
-    for key in amounts:
-        value = measurement.get(key)
-        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
-            yield key
+        yield from _invalid_amounts(measurement, *_OF_COMPILING)
     if measurement["ms"] == 0:
         yield "ms"
     if not isinstance(measurement.get("agrees", True), bool):
         yield "agrees"
+
+
+def _in_estimate(estimate: dict[str, Any]) -> Iterator[str]:
+    def is_group(group: object) -> bool:
+        is_named = isinstance(group, dict) and isinstance(group.get("label"), str)
+        return is_named and not any(_invalid_amounts(group, "launches", "estimated_ms"))
+
+    yield from _invalid_amounts(estimate, "estimated_ms", *_OF_COMPILING)
+    if estimate["estimated_ms"] == 0:
+        yield "estimated_ms"
+    if not isinstance(estimate.get("kernels"), list) or not all(map(is_group, estimate["kernels"])):
+        yield "kernels"
+    yield from estimate.keys() & {"ms", "spread", "agrees"}  # Only a run can give these.
+
+
+def _invalid_amounts(fields: dict[str, Any], *keys: str) -> Iterator[str]:
+    for key in keys:
+        value = fields.get(key)
+        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
+            yield key

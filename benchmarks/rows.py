@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeAlias
 
@@ -12,14 +13,42 @@ import numpy as np
 
 import stablehlo_passes as shp
 from benchmarks.aliases import Call, Tree
-from benchmarks.results_file import BY_HAND, FROZEN, OURS, STOCK, Measurement, Verdict
+from benchmarks.results_file import BY_HAND, FROZEN, STOCK, Measurement, Verdict
 from benchmarks.workloads import Workload
+from stablehlo_passes import pipelines as named_pipelines
 from stablehlo_passes.checking.comparison import compare_with_precise_run
+from stablehlo_passes.framework.target import Target
+from stablehlo_passes.ir.types import BF16, F16, DType
+from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
 from stablehlo_passes.runtime.freezing.frozen import Frozen
 from stablehlo_passes.runtime.optimizing import Optimized
 from stablehlo_passes.runtime.timing import time_interleaved
 
 Place: TypeAlias = Callable[[np.ndarray], jax.Array]
+
+
+UNTUNED = {"xla_gpu_autotune_level": 0}
+"""For a program that is run once, and not timed."""
+
+
+def runnable(pipeline: str) -> str:
+    """Without a GPU, the GPU's pipeline runs through the expansion of its cuDNN calls."""
+    return pipeline if jax.default_backend() == "gpu" else f"{pipeline},expand-cudnn-calls"
+
+
+def coarsest_type(model_type: DType) -> DType:
+    """For a model in f32 that is f16, which has the digits of TF32 and of its fused attention."""
+    return BF16 if model_type == BF16 else F16
+
+
+def judge(results: Tree, stock: Tree, precise: Tree, coarsest: DType) -> Verdict:
+    """A result may be about as far from the precise one as the stock one is."""
+    paths, leaves = zip(*jax.tree.leaves_with_path(stock), strict=True)
+    names = [jax.tree_util.keystr(path) or "the result" for path in paths]
+    comparison = compare_with_precise_run(
+        jax.tree.leaves(results), leaves, jax.tree.leaves(precise), coarsest, names
+    )
+    return {"agrees": comparison.agrees, "check": str(comparison)}
 
 
 class Variant:
@@ -72,28 +101,40 @@ class Row:
         """`pipelines` names further variants of ours."""
         self.name, self.workload = name, workload
         function, arguments = workload.program()
-        # Without a GPU, calling runs the GPU's pipeline through the expansion.
-        suffix = "" if jax.default_backend() == "gpu" else ",expand-cudnn-calls"
         options = {"target": "cuda", "fallback": False}
 
         self.variants = {STOCK: Variant(jax.jit(function), arguments, compiler)}
-        for label, pipeline in {OURS: "default", **pipelines}.items():
-            fast = shp.optimize(function, pipeline=pipeline + suffix, **options)
+        pipelines = workload.pipelines | pipelines
+        for label, pipeline in pipelines.items():
+            fast = shp.optimize(function, pipeline=runnable(pipeline), **options)
             self.variants[label] = Variant(fast, arguments, compiler)
         if workload.freezes:
-            frozen = shp.freeze(function, arguments[0], pipeline="default" + suffix, **options)
+            frozen = shp.freeze(function, arguments[0], pipeline=runnable("default"), **options)
             self.variants[FROZEN] = FrozenVariant(frozen, arguments[1:], compiler)
         if workload.rewrite_by_hand:
             function, arguments = workload.program_by_hand()
             self.variants[BY_HAND] = Variant(jax.jit(function), arguments, compiler)
-        function, arguments = workload.program_in_f32()
-        self._in_f32 = Variant(jax.jit(function), arguments, compiler, xla_gpu_autotune_level=0)
+
+        def reference(dtype: DType) -> Variant:
+            function, arguments = workload.program_in(dtype)
+            return Variant(jax.jit(function), arguments, compiler, **UNTUNED)
+
+        # For a model in f32, a run with TF32 would be the stock run, and show none of its rounding.
+        with jax.default_matmul_precision("highest") if workload.is_f32 else nullcontext():
+            self._precise = reference(jnp.float32)
+        self._mixed = {x for x in pipelines if workload.is_f32 and _is_mixed(pipelines[x])}
+        self._in_bf16 = reference(BF16) if self._mixed else None
 
     def wait(self) -> None:
-        for variant in [*self.variants.values(), self._in_f32]:
+        for variant in filter(None, [*self.variants.values(), self._precise, self._in_bf16]):
             variant.wait()
 
-    def measure(self, rounds: int, others: dict[str, Call]) -> dict[str, Measurement]:
+    def measure(
+        self,
+        rounds: int,
+        others: dict[str, Call],
+        while_timing: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> dict[str, Measurement]:
         """`others` holds calls that are timed beside the variants."""
         on_device = {}
 
@@ -103,9 +144,11 @@ class Row:
             return on_device[id(array)]
 
         calls = {label: variant.ready_to_call(place) for label, variant in self.variants.items()}
-        verdicts = self._check(calls, self._in_f32.ready_to_call(place))
+        verdicts = self._check(calls, place)
+        with while_timing():
+            timings = time_interleaved(calls | others, rounds)
         results = {}
-        for label, timing in time_interleaved(calls | others, rounds).items():
+        for label, timing in timings.items():
             results[label] = {"ms": timing.median * 1e3, "spread": timing.spread}
             if variant := self.variants.get(label):
                 results[label] |= verdicts.get(label, {}) | {
@@ -115,15 +158,20 @@ class Row:
                 }
         return results
 
-    def _check(self, calls: Mapping[str, Call], in_f32: Call) -> dict[str, Verdict]:
-        """A result may be about as far from the f32 model's as the stock one is."""
-        reference = jax.tree.leaves(jax.block_until_ready(in_f32()))
-        paths, stock = zip(*jax.tree.leaves_with_path(calls[STOCK]()), strict=True)
-        names = [jax.tree_util.keystr(path) or "the result" for path in paths]
-        dtype = jnp.dtype(self.workload.model.dtype)
-        verdicts = {}
-        for label in calls.keys() - {STOCK}:
-            results = jax.tree.leaves(calls[label]())
-            comparison = compare_with_precise_run(results, stock, reference, dtype, names)
-            verdicts[label] = {"agrees": comparison.agrees, "check": str(comparison)}
+    def _check(self, calls: Mapping[str, Call], place: Place) -> dict[str, Verdict]:
+        """Variants in mixed precision are held to the model's own form in bf16, not to stock."""
+        precise = jax.block_until_ready(self._precise.ready_to_call(place)())
+
+        def judged(labels: set[str], baseline: Tree, coarsest: DType) -> dict[str, Verdict]:
+            return {label: judge(calls[label](), baseline, precise, coarsest) for label in labels}
+
+        coarsest = coarsest_type(self.workload.model.dtype)
+        verdicts = judged(calls.keys() - {STOCK} - self._mixed, calls[STOCK](), coarsest)
+        if self._in_bf16:
+            verdicts |= judged(self._mixed, self._in_bf16.ready_to_call(place)(), BF16)
         return verdicts
+
+
+def _is_mixed(pipeline: str) -> bool:
+    steps = named_pipelines.parse(pipeline, Target.parse("cuda"))
+    return any(isinstance(step, MixedPrecision) for step in steps)

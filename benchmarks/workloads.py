@@ -21,6 +21,7 @@ from benchmarks.models.mobilenet import MobileNetV2
 from benchmarks.models.resnet import ResNet
 from benchmarks.models.transformer import BERT, GPT2, ViT
 from benchmarks.models.unet import UNet
+from benchmarks.results_file import MIXED, OURS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,6 +45,11 @@ class Workload:
     @property
     def is_f32(self) -> bool:
         return self.model.dtype == jnp.float32
+
+    @property
+    def pipelines(self) -> dict[str, str]:
+        """Those that the row runs under, by the variant's label."""
+        return {OURS: "default"} | ({MIXED: "mixed"} if self.is_f32 else {})
 
     @cached_property
     def variables(self) -> Variables:
@@ -231,6 +237,16 @@ def _many_words_in_f32(tiny: bool) -> Workload:
     return Workload(model, (tokens[:, :-1],), tokens[:, 1:])
 
 
+IN_F32: dict[str, Callable[[bool], Workload]] = {
+    "gpt2-f32-train-8x1024": _gpt2_in_f32,
+    "bert-f32-train-32x512": _bert_in_f32,
+    "vit-f32-train-64": _vit_in_f32,
+    "resnet50-f32-infer-128": partial(_resnet_in_f32, training=False),
+    "resnet50-f32-train-128": partial(_resnet_in_f32, training=True),
+    "llama128k-f32-train-4x2048": _many_words_in_f32,
+}
+"""Models as people ship them."""
+
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "gpt2-infer-8x1024": partial(_decoder, GPT2, by_hand.gpt2, 8, 1024, training=False),
     "gpt2-train-16x1024": partial(_decoder, GPT2, by_hand.gpt2, 16, 1024),
@@ -246,10 +262,5 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "efficientnetb0-infer-256": partial(_classifier, EfficientNetB0),
     "unet-infer-32": _unet,
     "conv250-64": _convolution,
-    "gpt2-f32-train-8x1024": _gpt2_in_f32,
-    "bert-f32-train-32x512": _bert_in_f32,
-    "vit-f32-train-64": _vit_in_f32,
-    "resnet50-f32-infer-128": partial(_resnet_in_f32, training=False),
-    "resnet50-f32-train-128": partial(_resnet_in_f32, training=True),
-    "llama128k-f32-train-4x2048": _many_words_in_f32,
+    **IN_F32,
 }

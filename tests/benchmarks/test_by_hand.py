@@ -1,14 +1,14 @@
 import jax
 import pytest
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import IN_F32, WORKLOADS
 from tests.support import relative_error
 
 pytestmark = pytest.mark.slow
 
 # Only the forward pass is compared, at a tiny size, and there these rows repeat another.
 REPEATS = ("gpt2-train", "bert-padded-train")
-ROWS = [name for name in WORKLOADS if not name.startswith(REPEATS) and "-f32-" not in name]
+ROWS = [name for name in WORKLOADS if not name.startswith(REPEATS) and name not in IN_F32]
 
 
 @pytest.mark.parametrize("name", ROWS)

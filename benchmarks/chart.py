@@ -1,0 +1,84 @@
+"""The speed-ups as a bar chart. Measured bars are solid, and estimated ones hatched."""
+
+import importlib.util
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchmarks.results_file import STOCK, Document, origin, speed_up, spelled
+from stablehlo_passes.cli.files import writing_whole
+from stablehlo_passes.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_INCHES_PER_BAR, _INCHES_PER_PANEL = 0.16, 1.2
+_GAP = 0.8
+"""Between two rows, in bars."""
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
+def require_library(path: Path) -> None:
+    if not is_available():
+        raise InputError(f"{path}: error: a chart needs matplotlib: pip install matplotlib")
+
+
+def save(documents: Sequence[Document], path: Path) -> None:
+    """A panel for each document that has rows. The file's suffix gives the format."""
+    if not (documents := [document for document in documents if document["rows"]]):
+        raise InputError(f"{path}: error: there are no rows to chart")
+    require_library(path)
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    rows = [row for document in documents for row in document["rows"].values()]
+    labels = list(dict.fromkeys(label for row in rows for label in row if label != STOCK))
+    heights = [
+        _INCHES_PER_PANEL + _INCHES_PER_BAR * sum(map(len, document["rows"].values()))
+        for document in documents
+    ]
+    figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(documents), sharex=True, squeeze=False, height_ratios=heights)
+    for [axes], document in zip(panels, documents, strict=True):
+        _draw(axes, document, labels)
+
+    content, suffix = io.BytesIO(), path.suffix[1:] or "png"
+    # With a date or random names in it, an unchanged chart would show up in every diff.
+    metadata = {"Date": None} if suffix == "svg" else None
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
+        try:
+            figure.savefig(content, format=suffix, metadata=metadata)
+        except ValueError as error:
+            raise InputError(f"{path}: error: can't write the chart: {error}") from None
+    with writing_whole(str(path.absolute())) as file:
+        file.write(content.getvalue())
+
+
+def _draw(axes: "Axes", document: Document, labels: Sequence[str]) -> None:
+    bars: dict[str, dict[float, float]] = {}
+    position, middles = 0.0, []
+    for row in document["rows"].values():
+        shown = [label for label in labels if label in row]
+        for index, label in enumerate(shown):
+            bars.setdefault(label, {})[position + index] = speed_up(row, label)
+        middles.append(position + (len(shown) - 1) / 2)
+        position += len(shown) + _GAP
+
+    kind = document["kind"]
+    for label, lengths in bars.items():
+        color = f"C{labels.index(label)}"
+        hatched = {"facecolor": "white", "edgecolor": color, "hatch": "/////"}
+        style = hatched if kind == "estimated" else {"facecolor": color}
+        drawn = axes.barh(list(lengths), list(lengths.values()), 0.9, label=label, **style)
+        axes.bar_label(drawn, [spelled(x, kind) for x in lengths.values()], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(middles, list(document["rows"]), fontsize=8)
+    axes.set_ylim(position, -1 - _GAP)
+    axes.margins(x=0.08)
+    axes.set_title(origin(document), fontsize=10)
+    axes.set_xlabel(f"{kind} speed-up over {STOCK}")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)

@@ -1,0 +1,104 @@
+"""Times a program with and without one pass, to see whether `default` decides rightly about it."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+import stablehlo_passes as shp
+from benchmarks import variations
+from benchmarks.aliases import Program, Tree
+from benchmarks.proof import models, sweep_cases
+from benchmarks.proof.items import Item, Outcome, Result, Turn
+from benchmarks.results_file import speed_up
+from benchmarks.rows import UNTUNED, Variant, coarsest_type, judge, runnable
+from benchmarks.workloads import WORKLOADS
+from stablehlo_passes import pipelines
+from stablehlo_passes.runtime.timing import time_interleaved
+
+_WITHOUT, _FORCED = "without", "forced"
+_WHOLE_MODELS = [("raise-batch-norm", "resnet50-train-256")]
+"""A call to cuDNN costs XLA its fusion with the neighbors, which only a whole model shows."""
+
+
+def items(tiny: bool) -> list[Item]:
+    found = [
+        Item(f"sweep/{name}/{row}", partial(_sweep_row, name, row, tiny), models.CORES)
+        for name, row in _WHOLE_MODELS
+    ]
+    seen = set()
+    for case in sweep_cases.cases():
+        name, is_first = f"sweep/{case.pass_name}/{case.label}", case.pass_name not in seen
+        found.append(Item(name, partial(_sweep, case, tiny), 2, is_rehearsed=is_first))
+        seen.add(case.pass_name)
+    return found
+
+
+def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
+    turn.begin("lowering")
+    program = function, arguments = case.program(tiny)
+    if not _rewrites(case.pass_name, variations.forcing(case.pass_name), program):
+        return Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
+    is_taken = _rewrites(case.pass_name, "default", program)
+
+    def in_f32(*arguments: Tree) -> Tree:
+        with jax.default_matmul_precision("highest"):
+            return function(*jax.tree.map(jnp.float32, arguments))
+
+    compiler = ThreadPoolExecutor()
+    variants = {
+        label: Variant(_optimized(runnable(pipeline), program), arguments, compiler)
+        for label, pipeline in _pipelines(case.pass_name).items()
+    }
+    precise = Variant(jax.jit(in_f32), arguments, compiler, **UNTUNED)
+    turn.begin("compiling")
+    for variant in (*variants.values(), precise):
+        variant.wait()
+
+    turn.take_device()
+    turn.begin("checking the results")
+    placed = jax.device_put(arguments)
+    calls = {label: partial(variant.compiled, *placed) for label, variant in variants.items()}
+    coarsest = coarsest_type(jax.tree.leaves(arguments)[0].dtype)
+    verdict = judge(calls[_FORCED](), calls[_WITHOUT](), precise.compiled(*placed), coarsest)
+    if not verdict["agrees"]:
+        return Result(Outcome.FAILED, verdict["check"])
+    with turn.timing():
+        timings = time_interleaved(calls, models.rounds(tiny), seconds_per_round=0.03)
+    gain = timings[_WITHOUT].median / timings[_FORCED].median
+    return _result(gain, max(timing.spread for timing in timings.values()), is_taken)
+
+
+def _sweep_row(pass_name: str, row: str, tiny: bool, turn: Turn) -> Result:
+    turn.begin("lowering")
+    program = WORKLOADS[row](tiny).abstract_program()
+    if not _rewrites(pass_name, variations.forcing(pass_name), program):
+        return Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
+    is_taken = _rewrites(pass_name, "default", program)
+    measured = models.measure(row, tiny, _pipelines(pass_name), turn)
+    if measured.outcome is not Outcome.PASSED:
+        return dataclasses.replace(measured, data={})
+    variants = measured.data["variants"]
+    spread = max(variants[label]["spread"] for label in (_WITHOUT, _FORCED))
+    return _result(speed_up(variants, _FORCED, over=_WITHOUT), spread, is_taken)
+
+
+def _pipelines(pass_name: str) -> dict[str, str]:
+    return {_WITHOUT: variations.without(pass_name), _FORCED: variations.forcing(pass_name)}
+
+
+def _optimized(pipeline: str, program: Program) -> jax.stages.Wrapped:
+    return shp.optimize(program[0], pipeline=pipeline, target="cuda", fallback=False)
+
+
+def _rewrites(pass_name: str, pipeline: str, program: Program) -> bool:
+    """For a recognizer, it is the lowering that counts."""
+    last = pipelines.with_lowerings(pipelines.pass_named(pass_name)())[-1]
+    return bool(_optimized(pipeline, program).report(*program[1]).rewrites(last.name))
+
+
+def _result(gain: float, spread: float, is_taken: bool) -> Result:
+    detail = f"{gain:.2f}x ±{spread:.1%}, and default {'takes' if is_taken else 'leaves'} it"
+    return Result(Outcome.PASSED, detail, {"speed_up": gain, "spread": spread, "taken": is_taken})

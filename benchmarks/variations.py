@@ -1,0 +1,38 @@
+"""`default` for a GPU with one pass taken out, or with one made to rewrite all that it can."""
+
+import dataclasses
+
+from stablehlo_passes import pipelines
+from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.target import Target
+
+
+def ablations() -> dict[str, str]:
+    """By label. A recognizer goes with its lowering, and under that one's name."""
+    steps = _default()
+    recognizers = {step.lowers for step in steps}
+    return {
+        f"without {step.name}": without(step.lowers or step.name)
+        for step in steps
+        if step.name not in recognizers
+    }
+
+
+def without(name: str) -> str:
+    """A recognizer's lowerings go with it."""
+    return ",".join(str(step) for step in _default() if name not in (step.name, step.lowers))
+
+
+def forcing(name: str) -> str:
+    """A pass that `default` lacks comes last, with its lowerings."""
+    steps = [
+        dataclasses.replace(step, only_profitable=False) if step.name == name else step
+        for step in _default()
+    ]
+    if name not in (step.name for step in steps):
+        steps += pipelines.with_lowerings(pipelines.pass_named(name)())
+    return ",".join(map(str, steps))
+
+
+def _default() -> list[Pass]:
+    return pipelines.default(Target.parse("cuda"))
