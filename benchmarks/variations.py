@@ -25,13 +25,18 @@ def without(name: str) -> str:
 
 def forcing(name: str) -> str:
     """A pass that `default` lacks comes last, with its lowerings."""
-    steps = [
-        dataclasses.replace(step, only_profitable=False) if step.name == name else step
-        for step in _default()
-    ]
+    steps = [_without_thresholds(step) if step.name == name else step for step in _default()]
     if name not in (step.name for step in steps):
         steps += pipelines.with_lowerings(pipelines.pass_named(name)())
     return ",".join(map(str, steps))
+
+
+def _without_thresholds(step: Pass) -> Pass:
+    names = [field.name for field in dataclasses.fields(step)]
+    changes = {name: 0 for name in names if name.startswith("min_")}
+    if "only_profitable" in names:
+        changes["only_profitable"] = False
+    return dataclasses.replace(step, **changes)
 
 
 def _default() -> list[Pass]:

@@ -46,7 +46,7 @@ def shortened(workload: Workload) -> Workload:
     if hasattr(model, "layers"):
         model = model.clone(layers=LAYERS)
     elif hasattr(model, "blocks"):
-        model = model.clone(blocks=(2,))
+        model = model.clone(blocks=(1,))
     elif hasattr(model, "stages"):
         model = model.clone(stages=model.stages[:2])
     elif hasattr(model, "widths"):

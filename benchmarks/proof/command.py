@@ -13,7 +13,7 @@ from benchmarks import chart
 from benchmarks.options import positive_integer
 from benchmarks.proof import gpu_tests, machine, plan, summary
 from benchmarks.proof.folder import CHART, Folder
-from benchmarks.proof.items import Item, Outcome, Result
+from benchmarks.proof.items import Item, Outcome, Result, stage_of, stand_in_for
 from benchmarks.proof.supervisor import Limits, Supervisor
 from stablehlo_passes.errors import InputError
 
@@ -51,7 +51,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--patience",
         type=positive_number,
-        default=240,
+        default=300,
         metavar="SECONDS",
         help="after which one step of an item counts as a hang (default: %(default)s)",
     )
@@ -67,6 +67,8 @@ class Proof:
     def __init__(self, folder: Folder, items: Sequence[Item], started: float) -> None:
         self._folder, self._items, self._started = folder, items, started
         self._names = [item.name for item in items]
+        for name in {stand_in_for(stage_of(name)) for name in self._names} - {*self._names}:
+            folder.results.pop(name, None)
 
     def left(self, retry: bool = False) -> list[Item]:
         def is_left(result: Result | None) -> bool:

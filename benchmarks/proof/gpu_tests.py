@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from benchmarks.proof.items import Item, Outcome, Result, Turn, lacking
+from benchmarks.proof.items import Item, Outcome, Result, Turn, lacking, stand_in_for
 
 if TYPE_CHECKING:
     import pytest
@@ -61,7 +61,7 @@ def items(stage: str, collection: Result) -> list[Item]:
             print(collection.log)
             return collection
 
-        return [Item(f"{stage}/all", give_reason, is_rehearsed=True)]
+        return [Item(stand_in_for(stage), give_reason, is_rehearsed=True)]
     return [
         Item(f"{stage}/{test}", partial(_run, test), is_rehearsed=index == 0)
         for index, test in enumerate(collection.data[stage])

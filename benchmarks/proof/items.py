@@ -84,6 +84,11 @@ def stage_of(name: str) -> str:
     return name.partition("/")[0]
 
 
+def stand_in_for(stage: str) -> str:
+    """The name of the one item that says why a stage's own items can't be listed."""
+    return f"{stage}/all"
+
+
 def lacking(*packages: str) -> Result | None:
     """The result of an item that needs these, if one is not installed."""
     missing = [name for name in packages if not importlib.util.find_spec(name)]

@@ -38,7 +38,7 @@ def survey(tiny: bool, jobs: int, turn: Turn) -> Result:
     if jax.default_backend() != "gpu" and not tiny:
         return Result(
             Outcome.SKIPPED,
-            "JAX finds no GPU; `stablehlo-passes doctor` says why, and --tiny rehearses without one",
+            "JAX finds no GPU; `stablehlo-passes doctor` says why, and --tiny needs none",
         )
     installed = [name for name in ("jax", "flax", "torch") if not lacking(name)]
     return Result(Outcome.PASSED, data=dict(of_this_device(tiny, jobs, installed)))

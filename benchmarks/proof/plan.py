@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Sequence
 
 from benchmarks.proof import gpu_tests, trials
-from benchmarks.proof.items import Item, Result, lacking, stage_of
+from benchmarks.proof.items import Item, Result, lacking, stage_of, stand_in_for
 from stablehlo_passes.errors import InputError
 
 STAGES = ("trial", "row", gpu_tests.MARKED, "torch", "sweep", gpu_tests.ATTENTION)
@@ -17,7 +17,7 @@ def items(tiny: bool, collection: Result) -> list[Item]:
     )
     if skip := lacking("flax", "optax"):
         stages = ("row", "torch", "sweep")
-        skipped = [Item(f"{stage}/all", lambda _: skip, is_rehearsed=True) for stage in stages]
+        skipped = [Item(stand_in_for(stage), lambda _: skip, is_rehearsed=True) for stage in stages]
         return [*trials.items(), *marked, *skipped, *attention]
 
     from benchmarks.proof import models, sweeps
@@ -57,5 +57,5 @@ def chosen(planned: Sequence[Item], patterns: Sequence[str], tiny: bool) -> list
 def _matches(name: str, pattern: str) -> bool:
     """A test's name has brackets, which are special in a pattern, so the name itself counts too."""
     stage = stage_of(name)
-    stands_for_stage = name == f"{stage}/all" and stage == stage_of(pattern)
+    stands_for_stage = name == stand_in_for(stage) and stage == stage_of(pattern)
     return pattern in (name, stage) or stands_for_stage or fnmatch.fnmatchcase(name, pattern)

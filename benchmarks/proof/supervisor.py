@@ -15,8 +15,8 @@ from benchmarks.proof.items import Item, Outcome, Request, Result
 from benchmarks.proof.worker import Worker
 
 _TICK_SECONDS = 0.1
-_PATIENCE_WHILE_TIMING = 0.25
-"""Of the usual. A hang there stops every item."""
+_PATIENCE_WITH_THE_DEVICE, _PATIENCE_WHILE_TIMING = 0.5, 0.2
+"""Shares of the usual, since a hang there holds up other items too."""
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
 
 
@@ -74,12 +74,12 @@ class Supervisor:
     def _listen(self) -> None:
         # Even to end another item would disturb a timing, since the driver then frees its memory.
         awake = [self._holder] if self._is_timing else list(self._workers)
-        patience = self._limits.patience * (_PATIENCE_WHILE_TIMING if self._is_timing else 1)
         start = time.monotonic()
         connection.wait([worker.connection for worker in awake], _TICK_SECONDS)
         waited = time.monotonic() - start
         for worker in awake:
             worker.seconds_in_step += 0 if worker.request else waited
+            patience = self._patience_with(worker)
             match worker.receive():
                 case Result() as result:
                     self._end(worker, result)
@@ -91,6 +91,12 @@ class Supervisor:
                     worker.log_stacks()
                     detail = f"while {worker.step}: no end after {patience:g} s"
                     self._end(worker, Result(Outcome.HUNG, detail))
+
+    def _patience_with(self, worker: Worker) -> float:
+        if worker is not self._holder:
+            return self._limits.patience
+        share = _PATIENCE_WHILE_TIMING if self._is_timing else _PATIENCE_WITH_THE_DEVICE
+        return share * self._limits.patience
 
     def _begin_timing(self) -> None:
         self._is_timing = True

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from benchmarks.aliases import Function, Program, Tree
@@ -34,6 +35,10 @@ def cases() -> Iterator[Case]:
         "space-to-depth": _stem_cases(),
         "fold-into-weights": _folding_cases(),
         "raise-batch-norm": _batch_norm_cases(),
+        "unroll-depthwise": _depthwise_cases(),
+        "raise-cross-entropy": _cross_entropy_cases(),
+        "recompute-activations": _activation_cases(),
+        "separate-products": _shared_operand_cases(),
     }.items():
         yield from (Case(pass_name, *case) for case in each)
 
@@ -87,6 +92,26 @@ def _batch_norm_cases() -> _Labelled:
         yield f"bf16-{side}x{side}x{channels}-{ending}", partial(_norm, side, channels, ending)
 
 
+def _depthwise_cases() -> _Labelled:
+    for size, stride in product((3, 5, 7), (1, 2)):  # Across the most reads of each input.
+        yield f"bf16-{size}x{size}-stride{stride}", partial(_depthwise, size, stride)
+
+
+def _cross_entropy_cases() -> _Labelled:
+    for tokens in (2048, 4096, 8192, 16384):
+        yield f"bf16-{tokens}x50304", partial(_cross_entropy, tokens)
+
+
+def _activation_cases() -> _Labelled:
+    for rows in (256, 1024, 4096, 16384):  # Across the least number of elements.
+        yield f"bf16-{rows}x3072", partial(_mlp, rows)
+
+
+def _shared_operand_cases() -> _Labelled:
+    for rows in (256, 1024, 4096, 16384):  # Across the least number of operations.
+        yield f"bf16-{rows}x768x768", partial(_three_products, rows)
+
+
 def _attention(dtype: str, length: int, head: int, traits: tuple[str, ...], tiny: bool) -> Program:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         scores = jnp.einsum("bthd,bshd->bhts", q, k) / head**0.5
@@ -136,9 +161,45 @@ def _norm(side: int, channels: int, ending: str, tiny: bool) -> Program:
     return _with_gradient(layer), (x, *_normal("f32", *[shape[-1:]] * 2), residual, cotangent)
 
 
+def _depthwise(size: int, stride: int, tiny: bool) -> Program:
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.nn.relu6(_convolve(jax.nn.relu6(x), w, stride))
+
+    shape = (1, 8, 8, 16) if tiny else (128, 56, 56, 144)
+    return layer, _normal("bf16", shape, (size, size, 1, shape[-1]))
+
+
+def _cross_entropy(tokens: int, tiny: bool) -> Program:
+    tokens, words = (64, 4096) if tiny else (tokens, 50304)
+
+    def loss(x: jax.Array, w: jax.Array) -> jax.Array:
+        logits = (x / _WIDTH**0.5 @ w).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(tokens)).mean()
+
+    return jax.value_and_grad(loss, (0, 1)), _normal("bf16", (tokens, _WIDTH), (_WIDTH, words))
+
+
+def _mlp(rows: int, tiny: bool) -> Program:
+    def layer(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        return jax.nn.gelu(x / width**0.5 @ up) @ down
+
+    rows, width = (16, 32) if tiny else (rows, _WIDTH)
+    shapes = (rows, width), (width, 4 * width), (4 * width, width), (rows, width)
+    return _repeated(_with_gradient(layer), _normal("bf16", *shapes), tiny)
+
+
+def _three_products(rows: int, tiny: bool) -> Program:
+    def layer(x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
+        return [x @ w for w in weights]
+
+    shapes = (16 if tiny else rows, _WIDTH), *[(_WIDTH, _WIDTH)] * 3
+    return _repeated(layer, _normal("bf16", *shapes), tiny)
+
+
 def _convolve(x: jax.Array, w: jax.Array, stride: int = 1) -> jax.Array:
     padding = [(len(w) // 2,) * 2] * 2
-    return lax.conv_general_dilated(x, w, (stride, stride), padding, dimension_numbers=_NHWC)
+    groups = x.shape[-1] // w.shape[2]
+    return lax.conv_general_dilated(x, w, (stride, stride), padding, None, None, _NHWC, groups)
 
 
 def _with_gradient(function: Function) -> Function:

@@ -19,6 +19,7 @@ from stablehlo_passes import pipelines
 from stablehlo_passes.runtime.timing import time_interleaved
 
 _WITHOUT, _FORCED = "without", "forced"
+_DECLINED = Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
 _WHOLE_MODELS = [("raise-batch-norm", "resnet50-train-256")]
 """A call to cuDNN costs XLA its fusion with the neighbors, which only a whole model shows."""
 
@@ -40,7 +41,7 @@ def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
     turn.begin("lowering")
     program = function, arguments = case.program(tiny)
     if not _rewrites(case.pass_name, variations.forcing(case.pass_name), program):
-        return Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
+        return _DECLINED
     is_taken = _rewrites(case.pass_name, "default", program)
 
     def in_f32(*arguments: Tree) -> Tree:
@@ -75,7 +76,7 @@ def _sweep_row(pass_name: str, row: str, tiny: bool, turn: Turn) -> Result:
     turn.begin("lowering")
     program = WORKLOADS[row](tiny).abstract_program()
     if not _rewrites(pass_name, variations.forcing(pass_name), program):
-        return Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
+        return _DECLINED
     is_taken = _rewrites(pass_name, "default", program)
     measured = models.measure(row, tiny, _pipelines(pass_name), turn)
     if measured.outcome is not Outcome.PASSED:

@@ -1,0 +1,154 @@
+"""Estimate the rows again, and renew the figures in the README and the manual, and their chart.
+
+python -m benchmarks.figures [ROW ...] [--measured RESULTS.json] [--no-estimate]
+"""
+
+import argparse
+import re
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import chart, results, results_file, run
+from benchmarks.estimate import accuracy
+from benchmarks.options import add_rows, matching
+from benchmarks.results_file import MIXED, OURS, STOCK, Document, Kind, Variants, spelled
+from benchmarks.workloads import WORKLOADS
+from stablehlo_passes.cli.files import writing_whole
+from stablehlo_passes.errors import InputError
+
+ROOT = Path(__file__).parents[1]
+FOLDER = Path("docs/figures")
+CHART = FOLDER / "speed-up.svg"
+COMMAND = "python -m benchmarks.figures"
+
+_BEGIN, _END = f"<!-- Written by {COMMAND} -->", "<!-- End of the figures -->"
+_BLOCK = re.compile(f"{re.escape(_BEGIN)}.*?{re.escape(_END)}", re.DOTALL)
+_LINE_WIDTH = 130
+
+
+def stored(root: Path, kind: Kind) -> Document | None:
+    path = _path(root, kind)
+    return results_file.read(path) if path.exists() else None
+
+
+def shown(root: Path) -> list[Document]:
+    """The measured rows, and the estimates of the others, in the benchmark's order."""
+    documents, left = [], list(WORKLOADS)
+    for document in filter(None, (stored(root, "measured"), stored(root, "estimated"))):
+        if rows := {name: document["rows"][name] for name in left if name in document["rows"]}:
+            documents.append({**document, "rows": rows})
+            left = [name for name in left if name not in rows]
+    return documents
+
+
+def pages(root: Path) -> dict[Path, str]:
+    """The text that each page should have."""
+    if not (documents := shown(root)):
+        raise InputError(f"{root / FOLDER}: error: no row is measured or estimated")
+    sections = [f"**{results.caption(each)}**\n\n{_table(each)}" for each in documents]
+    estimated, measured = stored(root, "estimated"), stored(root, "measured")
+    if estimated and measured:
+        sections.append(accuracy.report(estimated, measured))
+    blocks = {
+        root / "README.md": [
+            *map(_headline, documents),
+            f"![Each row's speed-up over {STOCK}]({CHART})",
+        ],
+        root / "docs/performance.md": sections,
+    }
+    return {page: _with_block(page, "\n\n".join(parts)) for page, parts in blocks.items()}
+
+
+def publish(root: Path) -> None:
+    texts = pages(root)
+    chart.save(shown(root), root / CHART)
+    for page, text in texts.items():
+        with writing_whole(str(page)) as file:
+            file.write(text.encode())
+
+
+def store_measured(root: Path, source: Path) -> None:
+    """Its rows join those that are stored, which must be from the same environment."""
+    new = results_file.read(source)
+    if new["kind"] != "measured" or new["tiny"] or new["device"] == "cpu":
+        raise InputError(
+            f"{source}: error: the manual takes whole models measured on a GPU, "
+            f"and this has: {results_file.origin(new)}"
+        )
+    document = results_file.open_to_extend(_path(root, "measured"), new)
+    results_file.write(_path(root, "measured"), document | {"rows": document["rows"] | new["rows"]})
+
+
+def _path(root: Path, kind: Kind) -> Path:
+    return root / FOLDER / f"{kind}.json"
+
+
+def _headline(document: Document) -> str:
+    text = (
+        f"**{results_file.origin(document)}:** the speed-up over `{STOCK}` is "
+        f"{results.mean_speed_up(document, OURS)}."
+    )
+    if mean := results.mean_speed_up(document, MIXED):
+        text += f' For models in f32, `pipeline="mixed"` gives {mean}.'
+    return textwrap.fill(text, _LINE_WIDTH, break_on_hyphens=False)
+
+
+def _table(document: Document) -> str:
+    kind, rows = document["kind"], document["rows"]
+    labels = list(dict.fromkeys(x for row in rows.values() for x in row if x != STOCK))
+
+    def speed_up(row: Variants, label: str) -> str:
+        if label not in row:
+            return ""
+        warning = "" if row[label].get("agrees", True) else ", with other results"
+        return f"{spelled(results_file.speed_up(row, label), kind)}x{warning}"
+
+    lines = [
+        ["row", f"{STOCK}, {kind} ms", *labels, f"temporary GiB, {STOCK}", f"and {OURS}"],
+        *(
+            [
+                f"`{name}`",
+                spelled(results_file.milliseconds(row[STOCK]), kind),
+                *(speed_up(row, label) for label in labels),
+                *(f"{row[label]['temporary_bytes'] / 2**30:.1f}" for label in (STOCK, OURS)),
+            ]
+            for name, row in rows.items()
+        ),
+    ]
+    header, *body = (f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n".join([header, f"|---|{'--:|' * (len(labels) + 3)}", *body])
+
+
+def _with_block(page: Path, block: str) -> str:
+    text, count = _BLOCK.subn(lambda _: f"{_BEGIN}\n\n{block}\n\n{_END}", page.read_text())
+    if count != 1:
+        raise InputError(f"{page}: error: it needs the lines '{_BEGIN}' and '{_END}', once")
+    return text
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_rows(parser, WORKLOADS)
+    parser.add_argument("--measured", type=Path, help="results from a GPU, to store and show")
+    parser.add_argument("--no-estimate", action="store_true", help="keep the stored estimates")
+    options = parser.parse_args(arguments)
+    names = matching(parser, options.rows, WORKLOADS)
+    status = 0
+    try:
+        chart.require_library(ROOT / CHART)  # Before the minutes that estimating takes.
+        if options.measured:
+            store_measured(ROOT, options.measured)
+        if not options.no_estimate:
+            status = run.main([*names, "--estimate", "--output", str(_path(ROOT, "estimated"))])
+        if status == 0:  # A row that failed has kept an outdated estimate.
+            publish(ROOT)
+    except InputError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
