@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchmarks.results_file import STOCK, Document, origin, speed_up, spelled
+from benchmarks.results_file import STOCK, Document, labels_of, origin, speed_up, spelled
 from stablehlo_passes.cli.files import writing_whole
 from stablehlo_passes.errors import InputError
 
@@ -35,8 +35,6 @@ def save(documents: Sequence[Document], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    rows = [row for document in documents for row in document["rows"].values()]
-    labels = list(dict.fromkeys(label for row in rows for label in row if label != STOCK))
     heights = [
         _INCHES_PER_PANEL + _INCHES_PER_BAR * sum(map(len, document["rows"].values()))
         for document in documents
@@ -44,7 +42,7 @@ def save(documents: Sequence[Document], path: Path) -> None:
     figure = Figure(figsize=(8, sum(heights)), layout="constrained")
     panels = figure.subplots(len(documents), sharex=True, squeeze=False, height_ratios=heights)
     for [axes], document in zip(panels, documents, strict=True):
-        _draw(axes, document, labels)
+        _draw(axes, document, labels_of(documents))
 
     content, suffix = io.BytesIO(), path.suffix[1:] or "png"
     # With a date or random names in it, an unchanged chart would show up in every diff.

@@ -97,7 +97,7 @@ def _headline(document: Document) -> str:
 
 def _table(document: Document) -> str:
     kind, rows = document["kind"], document["rows"]
-    labels = list(dict.fromkeys(x for row in rows.values() for x in row if x != STOCK))
+    labels = results_file.labels_of([document])
 
     def speed_up(row: Variants, label: str) -> str:
         if label not in row:

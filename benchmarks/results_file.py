@@ -80,6 +80,13 @@ def torch_variants(is_f32: bool) -> list[str]:
     return [TORCH_TF32, TORCH_AUTOCAST] if is_f32 else [TORCH]
 
 
+def labels_of(documents: Iterable[Document]) -> list[str]:
+    """Those of the variants that are compared with stock, ours first."""
+    found = [label for each in documents for row in each["rows"].values() for label in row]
+    ours = [label for label in (OURS, MIXED, FROZEN) if label in found]
+    return [label for label in dict.fromkeys(ours + found) if label != STOCK]
+
+
 def milliseconds(variant: Measurement | Estimate) -> float:
     return variant["ms"] if "ms" in variant else variant["estimated_ms"]
 

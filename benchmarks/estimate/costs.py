@@ -109,7 +109,8 @@ def _kernel(op: Instruction, module: Module) -> Kernel:
         moved = _bytes(op.inputs + results)
     seconds = max(moved / BYTES_PER_SECOND, sum(map(_arithmetic_seconds, calls)))
     name = calls[0].attribute("custom_call_target") if calls else re.sub(r"(\.\d+)+$", "", op.name)
-    largest = max(op.inputs + results, key=lambda array: array.size, default="")
+    data = (array for array in op.inputs + results if array.dtype != "s8")  # That is workspace.
+    largest = max(data, key=lambda array: array.size, default="")
     return Kernel(f"{name} {largest}".strip(), LAUNCH_SECONDS + seconds)
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +40,8 @@ def cases() -> Iterator[Case]:
         "raise-cross-entropy": _cross_entropy_cases(),
         "recompute-activations": _activation_cases(),
         "separate-products": _shared_operand_cases(),
+        "read-cache-in-place": _decoding_cases(),
+        "reverse-transposed-filters": _upsampling_cases(),
     }.items():
         yield from (Case(pass_name, *case) for case in each)
 
@@ -110,6 +113,16 @@ def _activation_cases() -> _Labelled:
 def _shared_operand_cases() -> _Labelled:
     for rows in (256, 1024, 4096, 16384):  # Across the least number of operations.
         yield f"bf16-{rows}x768x768", partial(_three_products, rows)
+
+
+def _decoding_cases() -> _Labelled:
+    for batch in (2, 8, 16, 64):  # Across the least size of a cache.
+        yield f"bf16-batch{batch}-length1024", partial(_decoding, batch)
+
+
+def _upsampling_cases() -> _Labelled:
+    for size in (2, 4):
+        yield f"bf16-{size}x{size}", partial(_upsampling, size)
 
 
 def _attention(dtype: str, length: int, head: int, traits: tuple[str, ...], tiny: bool) -> Program:
@@ -194,6 +207,18 @@ def _three_products(rows: int, tiny: bool) -> Program:
 
     shapes = (16 if tiny else rows, _WIDTH), *[(_WIDTH, _WIDTH)] * 3
     return _repeated(layer, _normal("bf16", *shapes), tiny)
+
+
+def _decoding(batch: int, tiny: bool) -> Program:
+    batch, length = (2, 256) if tiny else (batch, 1024)
+    shapes = (batch, 1, 12, 64), *[(batch, length, 12, 64)] * 2
+    return _repeated(nn.dot_product_attention, _normal("bf16", *shapes), tiny)
+
+
+def _upsampling(size: int, tiny: bool) -> Program:
+    shape = (1, 8, 8, 16) if tiny else (32, 64, 64, 256)
+    layer = partial(lax.conv_transpose, strides=(2, 2), padding="SAME")
+    return layer, _normal("bf16", shape, (size, size, shape[-1], shape[-1] // 2))
 
 
 def _convolve(x: jax.Array, w: jax.Array, stride: int = 1) -> jax.Array:

@@ -20,8 +20,13 @@ from stablehlo_passes.runtime.timing import time_interleaved
 
 _WITHOUT, _FORCED = "without", "forced"
 _DECLINED = Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
-_WHOLE_MODELS = [("raise-batch-norm", "resnet50-train-256")]
-"""A call to cuDNN costs XLA its fusion with the neighbors, which only a whole model shows."""
+_WHOLE_MODELS = [
+    ("raise-batch-norm", "resnet50-train-256"),
+    ("unroll-depthwise", "mobilenetv2-infer-256"),
+    ("fold-gates", "efficientnetb0-infer-256"),
+    ("flatten-biases", "bert-infer-64x512"),
+]
+"""These passes change what XLA fuses with the neighboring ops, which only a whole model shows."""
 
 
 def items(tiny: bool) -> list[Item]:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import results_file
+from benchmarks import results, results_file
 from stablehlo_passes.errors import InputError
-from tests.benchmarks.documents import document, environment, row
+from tests.benchmarks.documents import document, environment, estimated_row, estimates, row
 
 
 @pytest.fixture
@@ -28,7 +28,10 @@ def with_ours(**fields):
         (b"\xff\x00\x80", "not valid JSON"),
         ([1], "holds no results"),
         ({"name": "other"}, "holds no results"),
-        (document() | {"version": 2}, "has format version 2"),
+        (document() | {"version": 3}, "has format version 3"),
+        (document() | {"kind": "guessed"}, "'kind' is missing or invalid"),
+        (document(a=estimated_row()), "'ms' of 'jax.jit'"),
+        (estimates(a=row()), "'estimated_ms' of 'jax.jit'"),
         ({"version": 1}, "'device' is missing"),
         (document() | {"rows": []}, "'rows' is missing or invalid"),
         (document(a=None), "row 'a' has no variant 'jax.jit'"),
@@ -87,3 +90,19 @@ def test_an_interrupted_write_leaves_the_old_file(file, monkeypatch):
         results_file.write(file, document(b=row()))
     assert results_file.read(file) == document(a=row())
     assert list(file.parent.iterdir()) == [file]
+
+
+def test_estimates_and_measurements_share_no_file(file):
+    with pytest.raises(InputError, match="holds measured results, and these would be estimated"):
+        results_file.open_to_extend(file, environment(kind="estimated"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("results_1", "measured"), ("results_2", "measured"), ("estimates_2", "estimated")],
+)
+def test_a_stored_file_opens_with_all_its_rows(name, kind):
+    path = Path(__file__).parents[1] / "stored" / f"benchmark_{name}.json"
+    opened = results_file.read(path)
+    assert opened == json.loads(path.read_text()) | {"version": 2, "kind": kind}
+    assert "| conv250-64 | jax.jit |" in results.report(opened)

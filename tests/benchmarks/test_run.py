@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks import demo, results, results_file, rows, run
-from benchmarks.workloads import Workload
+from benchmarks.workloads import WORKLOADS, Workload
 from tests.benchmarks import documents
 
 pytestmark = pytest.mark.slow
@@ -88,7 +89,7 @@ def test_a_second_run_adds_and_replaces_rows(run_rows, file):
     ("content", "message"),
     [
         (json.dumps(documents.document()), "from another environment"),
-        ('{"version": 2}', "format version 2"),
+        ('{"version": 3}', "format version 3"),
         ('{"version": 1, "dev', "not valid JSON"),
     ],
 )
@@ -202,3 +203,38 @@ def test_the_demo_without_a_gpu(capsys):
     assert "cuDNN backward call" in out
     assert "the results agree" in out
     assert "show no GPU gain" in out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--estimate", "--torch"], "does not go with --estimate"),
+        (["--against", "measured.json"], "--against needs --estimate"),
+        (["--pipeline", "simplyfy"], "unknown pass 'simplyfy'"),
+    ],
+)
+def test_options_that_cannot_work_are_errors(options, message, capsys):
+    with pytest.raises(SystemExit):
+        run.main(options)
+    assert message in capsys.readouterr().err
+
+
+def test_an_estimate_without_the_compiler_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setattr(run.estimates, "has_cuda_plugin", lambda: False)
+    assert run.main(["--estimate"]) == 2
+    assert "pip install '.[cuda]'" in capsys.readouterr().err
+
+
+def test_dropout_follows_the_key_and_padding_is_left_out_of_the_loss():
+    workload = WORKLOADS["gpt2-f32-train-8x1024"](True)
+    workload = dataclasses.replace(workload, model=workload.model.clone(layers=1, vocabulary=64))
+    step, (variables, moments, (tokens, is_real), labels, key, is_counted) = workload.program()
+    assert not is_real.all()
+
+    @jax.jit
+    def loss(tokens, labels, key):
+        return step(variables, moments, (tokens % 64, is_real), labels % 64, key, is_counted)[-1]
+
+    original = loss(tokens, labels, key)
+    assert loss(tokens + ~is_real, labels + ~is_real, key) == original
+    assert loss(tokens, labels, key + 1) != original

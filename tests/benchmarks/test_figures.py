@@ -1,0 +1,73 @@
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import figures
+from stablehlo_passes.errors import InputError
+from tests.benchmarks import documents
+
+BOTH, ESTIMATED = "vit-train-128", "conv250-64"
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A copy of the pages, with made-up estimates."""
+    (tmp_path / figures.FOLDER).mkdir(parents=True)
+    for page in ("README.md", "docs/performance.md"):
+        shutil.copy(figures.ROOT / page, tmp_path / page)
+    rows = {BOTH: documents.estimated_row(ours=20), ESTIMATED: documents.estimated_row(ours=25)}
+    content = documents.estimates(**rows) | {"tiny": False}
+    (tmp_path / figures.FOLDER / "estimated.json").write_text(json.dumps(content))
+    return tmp_path
+
+
+def measure(root, name=BOTH, **changes):
+    content = documents.document(**{name: documents.row()}) | {"tiny": False} | changes
+    (root / "results.json").write_text(json.dumps(content))
+    figures.store_measured(root, root / "results.json")
+
+
+def test_the_pages_show_the_stored_figures():
+    for page, text in figures.pages(figures.ROOT).items():
+        assert page.read_text() == text, f"run {figures.COMMAND} --no-estimate"
+
+
+def test_a_measurement_replaces_its_estimate_and_no_mean_mixes_them(root):
+    measure(root)
+    readme, manual = (" ".join(text.split()) for text in figures.pages(root).values())
+    claim = "made-up device:** the speed-up over `jax.jit` is"
+    assert f"Measured on {claim} 2.00x (geometric mean of 1 row)" in readme
+    assert f"Estimated, not measured, for {claim} ~4.00x (geometric mean of 1 row)" in readme
+    assert f"| `{BOTH}` | 100.00 | 2.00x |" in manual
+    assert f"| `{ESTIMATED}` | ~100.00 | ~4.00x |" in manual
+    assert "~5.00x" not in manual
+
+
+def test_later_measurements_join_the_stored_ones(root):
+    measure(root)
+    measure(root, ESTIMATED)
+    [document] = figures.shown(root)
+    assert (document["kind"], list(document["rows"])) == ("measured", [BOTH, ESTIMATED])
+    with pytest.raises(InputError, match="from another environment"):
+        measure(root, device="other")
+
+
+@pytest.mark.parametrize("change", [{"tiny": True}, {"device": "cpu"}])
+def test_a_rehearsal_is_not_published(root, change):
+    with pytest.raises(InputError, match="whole models measured on a GPU"):
+        measure(root, **change)
+    assert figures.stored(root, "measured") is None
+
+
+@pytest.mark.slow
+def test_the_chart_tells_estimates_from_measurements(root):
+    pytest.importorskip("matplotlib")
+    measure(root)
+    figures.publish(root)
+    chart = ElementTree.parse(root / figures.CHART)
+    texts = {element.text for element in chart.iterfind(".//{*}text")}
+    titles = {"Measured on made-up device", "Estimated, not measured, for made-up device"}
+    assert {"2.00", "~4.00", *titles} <= texts
+    assert chart.find(".//{*}pattern") is not None

@@ -1,0 +1,123 @@
+"""Runs a scenario of items that need no JAX, and prints each result as a line of JSON.
+
+The supervisor forks, which pytest's own process, with JAX's threads in it, must not.
+"""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.proof.items import Item, Outcome, Result
+from benchmarks.proof.supervisor import Limits, Supervisor
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def passes(turn):
+    turn.take_device()
+    with turn.timing():
+        return Result(Outcome.PASSED)
+
+
+def raises(turn):
+    turn.take_device()
+    with turn.timing():
+        raise ValueError("made up,\nin two lines")
+
+
+def is_killed_while_timing(turn):
+    turn.take_device()
+    with turn.timing():
+        print("its last words")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exits(turn):
+    turn.begin("compiling")
+    os._exit(3)
+
+
+def hangs(turn):
+    turn.take_device()
+    with turn.timing():
+        wait_until(lambda: False)
+
+
+def compiles(turn):
+    compiler = subprocess.Popen(["sleep", "600"])
+    Path("draft").write_text(f"{os.getpid()} {compiler.pid}")
+    Path("draft").rename("pids")
+    wait_until(Path("timed").exists)
+    return Result(Outcome.PASSED)
+
+
+def compilers():
+    wait_until(Path("pids").exists)
+    return [psutil.Process(int(pid)) for pid in Path("pids").read_text().split()]
+
+
+def times_beside_a_compiler(turn):
+    worker, compiler = compilers()
+    turn.take_device()
+    before = worker.status()
+    with turn.timing():
+        during = worker.status()
+        wait_until(lambda: compiler.status() == psutil.STATUS_STOPPED)
+    Path("timed").touch()
+    return Result(Outcome.PASSED, data={"before": before, "during": during})
+
+
+def holds_the_device(turn):
+    turn.take_device()
+    Path("memory").touch(exist_ok=False)
+    time.sleep(0.05)
+    Path("memory").unlink()
+    return Result(Outcome.PASSED)
+
+
+def needs_all_memory(turn):
+    if not Path("tried").exists():
+        Path("tried").touch()
+        raise RuntimeError("RESOURCE_EXHAUSTED: made up")
+    return Result(Outcome.PASSED, data={"workers": len(psutil.Process().parent().children())})
+
+
+def never_fits(turn):
+    raise RuntimeError("CUDA out of memory")
+
+
+def interrupts(turn):
+    compilers()
+    turn.begin("lowering")
+    turn.take_device()  # So the supervisor has heard of the step.
+    os.kill(os.getppid(), signal.SIGINT)
+    wait_until(lambda: False)
+
+
+def kills_the_supervisor(turn):
+    compilers()[1].kill()
+    turn.take_device()
+    with turn.timing():
+        os.kill(os.getppid(), signal.SIGKILL)
+        wait_until(lambda: False)
+
+
+def show(item, result):
+    print(json.dumps([item.name, vars(result)]), flush=True)
+
+
+if __name__ == "__main__":
+    patience, *names = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    limits = Limits(cores=3, deadline=math.inf, patience=float(patience))
+    Supervisor(limits, show).run(Item(name, globals()[name]) for name in names)
