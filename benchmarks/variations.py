@@ -23,20 +23,22 @@ def without(name: str) -> str:
     return ",".join(str(step) for step in _default() if name not in (step.name, step.lowers))
 
 
-def forcing(name: str) -> str:
-    """A pass that `default` lacks comes last, with its lowerings."""
-    steps = [_without_thresholds(step) if step.name == name else step for step in _default()]
+def forcing(name: str, **options: object) -> str:
+    """With further options for that pass. One that `default` lacks comes last, with its lowerings."""
+    steps = [
+        _without_thresholds(step, options) if step.name == name else step for step in _default()
+    ]
     if name not in (step.name for step in steps):
         steps += pipelines.with_lowerings(pipelines.pass_named(name)())
     return ",".join(map(str, steps))
 
 
-def _without_thresholds(step: Pass) -> Pass:
+def _without_thresholds(step: Pass, options: dict[str, object]) -> Pass:
     names = [field.name for field in dataclasses.fields(step)]
     changes = {name: 0 for name in names if name.startswith("min_")}
     if "only_profitable" in names:
         changes["only_profitable"] = False
-    return dataclasses.replace(step, **changes)
+    return dataclasses.replace(step, **changes, **options)
 
 
 def _default() -> list[Pass]:

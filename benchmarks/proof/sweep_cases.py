@@ -5,7 +5,6 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,9 +69,14 @@ def _attention_cases() -> _Labelled:
 def _padding_cases() -> _Labelled:
     for rows in (256, 1024, 4096):  # Across the least number of operations.
         yield f"bf16-{rows}x768x500", partial(_product, "bf16", rows, 500)
-    for dtype, rows in product(TYPES, (32, 128, 512, 2048)):  # Across operations per copied byte.
-        yield f"{dtype}-{rows}x768x50257", partial(_product, dtype, rows, 50257)
-    for dtype, (inputs, outputs) in product(TYPES, [(30, 45), (90, 90), (250, 250)]):
+    for rows in (32, 128, 512, 2048):  # Across the least operations for each copied byte.
+        yield f"bf16-{rows}x768x50257", partial(_product, "bf16", rows, 50257)
+    for rows in (512, 2048):  # In f32, no option makes the pass take what `default` leaves.
+        yield f"f32-{rows}x768x50257", partial(_product, "f32", rows, 50257)
+    for dtype, inputs, outputs in [
+        ("bf16", 30, 45),
+        *((t, n, n) for t in TYPES for n in (90, 250)),
+    ]:
         shape = (32, 56, 56, inputs)
         yield f"{dtype}-conv{inputs}to{outputs}", partial(_conv, dtype, shape, 3, 1, outputs)
 
@@ -87,7 +91,7 @@ def _stem_cases() -> _Labelled:
 
 def _folding_cases() -> _Labelled:
     for batch in (8, 64, 128, 512):  # The result outgrows the weights at 94.
-        yield f"bf16-batch{batch}", partial(_scaled_conv, batch)
+        yield f"f32-batch{batch}", partial(_scaled_conv, batch)
 
 
 def _batch_norm_cases() -> _Labelled:
@@ -160,7 +164,7 @@ def _scaled_conv(batch: int, tiny: bool) -> Program:
 
     batch, width = (2, 16) if tiny else (batch, 512)
     shapes = (batch, 7, 7, width), (3, 3, width, width), (width,), (width,)
-    return _repeated(layer, _normal("bf16", *shapes), tiny)
+    return _repeated(layer, _normal("f32", *shapes), tiny)
 
 
 def _norm(side: int, channels: int, ending: str, tiny: bool) -> Program:
@@ -193,12 +197,12 @@ def _cross_entropy(tokens: int, tiny: bool) -> Program:
 
 
 def _mlp(rows: int, tiny: bool) -> Program:
-    def layer(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
-        return jax.nn.gelu(x / width**0.5 @ up) @ down
+    def loss(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+        return jnp.square(jax.nn.gelu(x / width**0.5 @ up) @ down).mean()
 
     rows, width = (16, 32) if tiny else (rows, _WIDTH)
-    shapes = (rows, width), (width, 4 * width), (4 * width, width), (rows, width)
-    return _repeated(_with_gradient(layer), _normal("bf16", *shapes), tiny)
+    shapes = (rows, width), (width, 4 * width), (4 * width, width)
+    return _repeated(jax.grad(loss, (0, 1, 2)), _normal("bf16", *shapes), tiny)
 
 
 def _three_products(rows: int, tiny: bool) -> Program:
@@ -211,8 +215,8 @@ def _three_products(rows: int, tiny: bool) -> Program:
 
 def _decoding(batch: int, tiny: bool) -> Program:
     batch, length = (2, 256) if tiny else (batch, 1024)
-    shapes = (batch, 1, 12, 64), *[(batch, length, 12, 64)] * 2
-    return _repeated(nn.dot_product_attention, _normal("bf16", *shapes), tiny)
+    shapes = (batch, 1, 32, 64), *[(batch, length, 8, 64)] * 2
+    return _repeated(jax.nn.dot_product_attention, _normal("bf16", *shapes), tiny)
 
 
 def _upsampling(size: int, tiny: bool) -> Program:

@@ -18,15 +18,18 @@ from benchmarks.workloads import WORKLOADS
 from stablehlo_passes import pipelines
 from stablehlo_passes.runtime.timing import time_interleaved
 
-_WITHOUT, _FORCED = "without", "forced"
+_WITHOUT, _WITH = "without", "with"
 _DECLINED = Result(Outcome.SKIPPED, "the pass declines this even when it is forced")
+_FORCED_OPTIONS = {"pad-for-tensor-cores": {"multiple": 64}}
+"""With which a forced pass rewrites as it does in `default`."""
 _WHOLE_MODELS = [
     ("raise-batch-norm", "resnet50-train-256"),
+    ("raise-cross-entropy", "llama-train-4x2048"),
     ("unroll-depthwise", "mobilenetv2-infer-256"),
     ("fold-gates", "efficientnetb0-infer-256"),
     ("flatten-biases", "bert-infer-64x512"),
 ]
-"""These passes change what XLA fuses with the neighboring ops, which only a whole model shows."""
+"""What these passes gain depends on the ops around theirs, so only a whole model shows it."""
 
 
 def items(tiny: bool) -> list[Item]:
@@ -45,9 +48,9 @@ def items(tiny: bool) -> list[Item]:
 def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
     turn.begin("lowering")
     program = function, arguments = case.program(tiny)
-    if not _rewrites(case.pass_name, variations.forcing(case.pass_name), program):
+    compared, is_taken = _to_compare(case.pass_name, program)
+    if not compared:
         return _DECLINED
-    is_taken = _rewrites(case.pass_name, "default", program)
 
     def in_f32(*arguments: Tree) -> Tree:
         with jax.default_matmul_precision("highest"):
@@ -56,7 +59,7 @@ def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
     compiler = ThreadPoolExecutor()
     variants = {
         label: Variant(_optimized(runnable(pipeline), program), arguments, compiler)
-        for label, pipeline in _pipelines(case.pass_name).items()
+        for label, pipeline in compared.items()
     }
     precise = Variant(jax.jit(in_f32), arguments, compiler, **UNTUNED)
     turn.begin("compiling")
@@ -68,31 +71,35 @@ def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
     placed = jax.device_put(arguments)
     calls = {label: partial(variant.compiled, *placed) for label, variant in variants.items()}
     coarsest = coarsest_type(jax.tree.leaves(arguments)[0].dtype)
-    verdict = judge(calls[_FORCED](), calls[_WITHOUT](), precise.compiled(*placed), coarsest)
+    verdict = judge(calls[_WITH](), calls[_WITHOUT](), precise.compiled(*placed), coarsest)
     if not verdict["agrees"]:
         return Result(Outcome.FAILED, verdict["check"])
     with turn.timing():
         timings = time_interleaved(calls, models.rounds(tiny), seconds_per_round=0.03)
-    gain = timings[_WITHOUT].median / timings[_FORCED].median
+    gain = timings[_WITHOUT].median / timings[_WITH].median
     return _result(gain, max(timing.spread for timing in timings.values()), is_taken)
 
 
 def _sweep_row(pass_name: str, row: str, tiny: bool, turn: Turn) -> Result:
     turn.begin("lowering")
-    program = WORKLOADS[row](tiny).abstract_program()
-    if not _rewrites(pass_name, variations.forcing(pass_name), program):
+    compared, is_taken = _to_compare(pass_name, WORKLOADS[row](tiny).abstract_program())
+    if not compared:
         return _DECLINED
-    is_taken = _rewrites(pass_name, "default", program)
-    measured = models.measure(row, tiny, _pipelines(pass_name), turn)
+    measured = models.measure(row, tiny, compared, turn)
     if measured.outcome is not Outcome.PASSED:
         return dataclasses.replace(measured, data={})
     variants = measured.data["variants"]
-    spread = max(variants[label]["spread"] for label in (_WITHOUT, _FORCED))
-    return _result(speed_up(variants, _FORCED, over=_WITHOUT), spread, is_taken)
+    spread = max(variants[label]["spread"] for label in (_WITHOUT, _WITH))
+    return _result(speed_up(variants, _WITH, over=_WITHOUT), spread, is_taken)
 
 
-def _pipelines(pass_name: str) -> dict[str, str]:
-    return {_WITHOUT: variations.without(pass_name), _FORCED: variations.forcing(pass_name)}
+def _to_compare(pass_name: str, program: Program) -> tuple[dict[str, str], bool]:
+    """The pipelines, if any can make the pass rewrite this, and whether `default` does."""
+    forced = variations.forcing(pass_name, **_FORCED_OPTIONS.get(pass_name, {}))
+    for pipeline in ("default", forced):
+        if _rewrites(pass_name, pipeline, program):
+            return {_WITHOUT: variations.without(pass_name), _WITH: pipeline}, pipeline != forced
+    return {}, False
 
 
 def _optimized(pipeline: str, program: Program) -> jax.stages.Wrapped:

@@ -77,7 +77,9 @@ def test_a_run_survives_a_killed_item_and_the_budget_s_end_and_is_resumed(prove,
     assert out.count(" started ") == 1
     assert {name.partition("/")[0] for name in outcomes()} == set(STAGES)
     for name, outcome in outcomes().items():
-        assert outcome == "passed" or (outcome == "skipped" and name.startswith(("test", "torch")))
+        assert outcome == "passed" or (
+            outcome == "skipped" and name.startswith(("test", "torch"))
+        ), name
     rows = results_file.read(folder / "results.json")["rows"]
     assert list(rows["resnet50-f32-infer-128"]) == ["jax.jit", "optimize", "mixed", "freeze"]
     assert len(rows) == 3
