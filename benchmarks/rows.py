@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import stablehlo_passes as shp
-from benchmarks.aliases import Call, Tree
+from benchmarks.aliases import Call, Function, Tree
 from benchmarks.results_file import BY_HAND, FROZEN, STOCK, Measurement, Verdict
 from benchmarks.workloads import Workload
 from stablehlo_passes import pipelines as named_pipelines
@@ -31,9 +31,11 @@ UNTUNED = {"xla_gpu_autotune_level": 0}
 """For a program that is run once, and not timed."""
 
 
-def runnable(pipeline: str) -> str:
-    """Without a GPU, the GPU's pipeline runs through the expansion of its cuDNN calls."""
-    return pipeline if jax.default_backend() == "gpu" else f"{pipeline},expand-cudnn-calls"
+def optimized(function: Function, pipeline: str) -> jax.stages.Wrapped | Optimized:
+    """With the GPU's rewrites, and such that what it lowers to runs on this device."""
+    fast = shp.optimize(function, pipeline=pipeline, target="cuda", fallback=False)
+    # Its own `lower` keeps the cuDNN calls. Within another `jit`, it is lowered as for a call.
+    return fast if jax.default_backend() == "gpu" else jax.jit(fast)
 
 
 def coarsest_type(model_type: DType) -> DType:
@@ -101,15 +103,16 @@ class Row:
         """`pipelines` names further variants of ours."""
         self.name, self.workload = name, workload
         function, arguments = workload.program()
-        options = {"target": "cuda", "fallback": False}
 
         self.variants = {STOCK: Variant(jax.jit(function), arguments, compiler)}
         pipelines = workload.pipelines | pipelines
         for label, pipeline in pipelines.items():
-            fast = shp.optimize(function, pipeline=runnable(pipeline), **options)
-            self.variants[label] = Variant(fast, arguments, compiler)
+            self.variants[label] = Variant(optimized(function, pipeline), arguments, compiler)
         if workload.freezes:
-            frozen = shp.freeze(function, arguments[0], pipeline=runnable("default"), **options)
+            pipeline = "default" if jax.default_backend() == "gpu" else "default,expand-cudnn-calls"
+            frozen = shp.freeze(
+                function, arguments[0], pipeline=pipeline, target="cuda", fallback=False
+            )
             self.variants[FROZEN] = FrozenVariant(frozen, arguments[1:], compiler)
         if workload.rewrite_by_hand:
             function, arguments = workload.program_by_hand()

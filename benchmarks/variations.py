@@ -24,7 +24,7 @@ def without(name: str) -> str:
 
 
 def forcing(name: str, **options: object) -> str:
-    """With further options for that pass. One that `default` lacks comes last, with its lowerings."""
+    """With further options for the pass. One that `default` lacks comes last."""
     steps = [
         _without_thresholds(step, options) if step.name == name else step for step in _default()
     ]

@@ -13,7 +13,7 @@ from benchmarks.aliases import Program, Tree
 from benchmarks.proof import models, sweep_cases
 from benchmarks.proof.items import Item, Outcome, Result, Turn
 from benchmarks.results_file import speed_up
-from benchmarks.rows import UNTUNED, Variant, coarsest_type, judge, runnable
+from benchmarks.rows import UNTUNED, Variant, coarsest_type, judge, optimized
 from benchmarks.workloads import WORKLOADS
 from stablehlo_passes import pipelines
 from stablehlo_passes.runtime.timing import time_interleaved
@@ -58,7 +58,7 @@ def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
 
     compiler = ThreadPoolExecutor()
     variants = {
-        label: Variant(_optimized(runnable(pipeline), program), arguments, compiler)
+        label: Variant(optimized(function, pipeline), arguments, compiler)
         for label, pipeline in compared.items()
     }
     precise = Variant(jax.jit(in_f32), arguments, compiler, **UNTUNED)
@@ -102,14 +102,12 @@ def _to_compare(pass_name: str, program: Program) -> tuple[dict[str, str], bool]
     return {}, False
 
 
-def _optimized(pipeline: str, program: Program) -> jax.stages.Wrapped:
-    return shp.optimize(program[0], pipeline=pipeline, target="cuda", fallback=False)
-
-
 def _rewrites(pass_name: str, pipeline: str, program: Program) -> bool:
     """For a recognizer, it is the lowering that counts."""
     last = pipelines.with_lowerings(pipelines.pass_named(pass_name)())[-1]
-    return bool(_optimized(pipeline, program).report(*program[1]).rewrites(last.name))
+    function, arguments = program
+    fast = shp.optimize(function, pipeline=pipeline, target="cuda", fallback=False)
+    return bool(fast.report(*arguments).rewrites(last.name))
 
 
 def _result(gain: float, spread: float, is_taken: bool) -> Result:
