@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import stablehlo_passes as shp
-from benchmarks.aliases import Call, Function, Tree
+from benchmarks.aliases import Call, Function, Program, Tree
 from benchmarks.results_file import BY_HAND, FROZEN, STOCK, Measurement, Verdict
 from benchmarks.workloads import Workload
 from stablehlo_passes import pipelines as named_pipelines
 from stablehlo_passes.checking.comparison import compare_with_precise_run
+from stablehlo_passes.errors import MismatchError
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir.types import BF16, F16, DType
 from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
@@ -51,6 +52,21 @@ def judge(results: Tree, stock: Tree, precise: Tree, coarsest: DType) -> Verdict
         jax.tree.leaves(results), leaves, jax.tree.leaves(precise), coarsest, names
     )
     return {"agrees": comparison.agrees, "check": str(comparison)}
+
+
+def needs_full_check(verdict: Verdict, dtype: DType) -> bool:
+    """Only a GPU rounds f32 to TF32. Elsewhere the stock run is precise, and explains no error."""
+    return not verdict["agrees"] and dtype == jnp.float32 and jax.default_backend() != "gpu"
+
+
+def full_check(program: Program, pipeline: str) -> Verdict:
+    """`check`, which models the target's rounding, at the price of more programs."""
+    function, arguments = program
+    fast = shp.optimize(function, pipeline=pipeline, target="cuda", fallback=False)
+    try:
+        return {"agrees": True, "check": str(fast.check(*arguments))}
+    except MismatchError as error:
+        return {"agrees": False, "check": str(error)}
 
 
 class Variant:
@@ -105,7 +121,7 @@ class Row:
         function, arguments = workload.program()
 
         self.variants = {STOCK: Variant(jax.jit(function), arguments, compiler)}
-        pipelines = workload.pipelines | pipelines
+        self._pipelines = pipelines = workload.pipelines | pipelines
         for label, pipeline in pipelines.items():
             self.variants[label] = Variant(optimized(function, pipeline), arguments, compiler)
         if workload.freezes:
@@ -170,6 +186,9 @@ class Row:
 
         coarsest = coarsest_type(self.workload.model.dtype)
         verdicts = judged(calls.keys() - {STOCK} - self._mixed, calls[STOCK](), coarsest)
+        for label in verdicts.keys() & self._pipelines:
+            if needs_full_check(verdicts[label], self.workload.model.dtype):
+                verdicts[label] = full_check(self.workload.program(), self._pipelines[label])
         if self._in_bf16:
             verdicts |= judged(self._mixed, self._in_bf16.ready_to_call(place)(), BF16)
         return verdicts

@@ -13,7 +13,15 @@ from benchmarks.aliases import Program, Tree
 from benchmarks.proof import models, sweep_cases
 from benchmarks.proof.items import Item, Outcome, Result, Turn
 from benchmarks.results_file import speed_up
-from benchmarks.rows import UNTUNED, Variant, coarsest_type, judge, optimized
+from benchmarks.rows import (
+    UNTUNED,
+    Variant,
+    coarsest_type,
+    full_check,
+    judge,
+    needs_full_check,
+    optimized,
+)
 from benchmarks.workloads import WORKLOADS
 from stablehlo_passes import pipelines
 from stablehlo_passes.runtime.timing import time_interleaved
@@ -70,8 +78,11 @@ def _sweep(case: sweep_cases.Case, tiny: bool, turn: Turn) -> Result:
     turn.begin("checking the results")
     placed = jax.device_put(arguments)
     calls = {label: partial(variant.compiled, *placed) for label, variant in variants.items()}
-    coarsest = coarsest_type(jax.tree.leaves(arguments)[0].dtype)
+    dtype = jax.tree.leaves(arguments)[0].dtype
+    coarsest = coarsest_type(dtype)
     verdict = judge(calls[_WITH](), calls[_WITHOUT](), precise.compiled(*placed), coarsest)
+    if needs_full_check(verdict, dtype):
+        verdict = full_check(program, compared[_WITH])
     if not verdict["agrees"]:
         return Result(Outcome.FAILED, verdict["check"])
     with turn.timing():
