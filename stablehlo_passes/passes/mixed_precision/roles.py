@@ -49,6 +49,9 @@ class Roles:
             return node.op not in self._layer_loops or node.inputs[0] not in self.computed
         if node.kind in ("add", "subtract"):
             return any(x in self.computed and self._is_step(x) for x in node.inputs)
+        if node.kind == "concatenate":
+            # A learned token is repeated for each sequence, but unlike a bias it is a whole row.
+            return any(x.original.kind == "argument" for x in node.inputs)
         return node.kind == "argument"
 
     def _is_step(self, term: Node) -> bool:

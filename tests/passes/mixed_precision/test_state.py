@@ -155,6 +155,14 @@ def test_the_products_of_an_optimizer():
     assert set(mixed.reasons) == {"it works on updated state alone, as an optimizer does"}
 
 
+def test_a_stream_that_starts_with_a_learned_token():
+    def model(token, x, w):
+        x = jnp.concatenate([jnp.broadcast_to(token, (8, 128)), x @ w])
+        return (x + jnp.tanh(x @ w) @ w) @ w
+
+    assert not Mixed(model, matrix(2)[0], batch(), matrix(1)).stored("the residual stream")
+
+
 def test_a_cache_keeps_its_digits():
     def decode(cache, x, w):
         cache = jax.lax.dynamic_update_slice(cache, x @ w, (0, 0))
