@@ -18,7 +18,8 @@ from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
 from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value, traits, walls
-from stablehlo_passes.ir.ops import Broadcast, Convolution, DotDims
+from stablehlo_passes.ir.ops import Broadcast, Convert, Convolution, DotDims
+from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.types import BF16, F32, long_axes
 
 _PIXELS_PER_OUTPUT = 4
@@ -36,7 +37,7 @@ class FoldGates(Pass):
 
     def may_gain(self, survey: Survey, target: Target) -> bool:
         gated = survey.downstream(
-            survey.named("multiply"), lambda op: op.short_name in traits.VIEWS
+            survey.named("multiply"), lambda op: op.short_name in (*traits.VIEWS, "convert")
         )
         convolutions = (op for op in survey.products if isinstance(op, Convolution))
         return any(
@@ -58,15 +59,15 @@ def _is_gated(op: Op) -> TypeGuard[Convolution]:
 
 def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
     """The input and its gate, if the convolution is a plain product that alone reads them."""
-    dims, window, multiply = conv.dims, conv.window, walls.before_annotations(conv.lhs).producer
+    dims, window = conv.dims, conv.window
     is_plain = {*conv.taps, *window.strides, *window.lhs_dilation} == {1} and not conv.is_grouped
     if not is_plain or any(map(any, window.padding)):
         return None
-    if (
-        multiply is None
-        or multiply.short_name != "multiply"
-        or walls.sole_reader(multiply.result) is not conv
-    ):
+    multiply = _read_only_by(conv)
+    # Under mixed precision the gate is applied in f32, and its result is rounded.
+    if isinstance(multiply, Convert) and has_type(multiply.operand, F32):
+        multiply = _read_only_by(multiply)
+    if multiply is None or multiply.short_name != "multiply":
         return None
     for x, other in (multiply.operands, multiply.operands[::-1]):
         if (
@@ -77,6 +78,12 @@ def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
             if held == [dims.input_batch, dims.input_feature]:
                 return x, spread.operand
     return None
+
+
+def _read_only_by(reader: Op) -> Op | None:
+    """What makes the first operand, unless another op reads that too."""
+    source = walls.before_annotations(reader.operand)
+    return source.producer if walls.sole_reader(source) is reader else None
 
 
 def _require_support(conv: Convolution, shardings: Shardings) -> None:
@@ -94,7 +101,7 @@ def _require_support(conv: Convolution, shardings: Shardings) -> None:
 
 
 def _batched_product(b: Builder, conv: Convolution, x: Value, gate: Value) -> Value:
-    dims = conv.dims
+    dims, x = conv.dims, b.convert(x, conv.lhs.dtype)
     w = b.transpose(conv.rhs, (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial))
     shape = (x.shape[dims.input_batch], *w.shape[:2])
     w = b.broadcast(b.convert(b.reshape(w, shape[1:]), F32), shape, (1, 2))

@@ -37,6 +37,14 @@ def test_results(numbers, image, kernel, dtype, bound):
     assert relative_error(run(text, x, w)[0], in_float64(function, x, w)) < bound
 
 
+def test_after_mixed_precision():
+    function = block(("NHWC", "HWIO", "NHWC"))
+    x, w = normal((2, 5, 6, 7), "float32"), normal((1, 1, 7, 3), "float32", 1)
+    result = shp.rewrite(lower(function, x, w), f"mixed-precision{{min-multiplications=0}},{PASS}")
+    assert result.report.rewrites(PASS)
+    assert relative_error(run(result.text, x, w)[0], in_float64(function, x, w)) < 1e-2
+
+
 def test_the_precision_is_kept():
     function = block(("NHWC", "HWIO", "NHWC"), precision="highest")
     text = lower(function, normal((2, 5, 6, 7), "float32"), normal((1, 1, 7, 3), "float32"))

@@ -2,6 +2,7 @@
 
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Constant
+from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.passes.mixed_precision.flow import (
     PRODUCTS,
     Flow,
@@ -48,7 +49,11 @@ class Roles:
             # A loop over time or over batches may add up thousands of terms.
             return node.op not in self._layer_loops or node.inputs[0] not in self.computed
         if node.kind in ("add", "subtract"):
-            return any(x in self.computed and self._is_step(x) for x in node.inputs)
+            # In a norm's `x * scale + bias`, the bias is repeated, and the scale is no rate.
+            has_bias = any(x.original.size < node.size and _is_vector(x) for x in node.inputs)
+            return not has_bias and any(
+                x in self.computed and self._is_step(x) for x in node.inputs
+            )
         if node.kind == "concatenate":
             # A learned token is repeated for each sequence, but unlike a bias it is a whole row.
             return any(x.original.kind == "argument" for x in node.inputs)
@@ -69,6 +74,11 @@ class Roles:
             if is_given or factor.original.size == 1:
                 return True
         return False
+
+
+def _is_vector(node: Node) -> bool:
+    source = node.original.values[0]
+    return source.is_static and len(long_axes(source.shape)) <= 1
 
 
 def _updates(flow: Flow) -> set[Node]:

@@ -115,6 +115,14 @@ class Planner:
                 and all(map(self._is_whole_activation, node.inputs))
             ):
                 return Stored.RESIDUAL
+        if node.kind == "multiply" and all(map(self._is_whole_activation, node.inputs)):
+            # XLA stores what is summed now and read again later, as squeeze-and-excitation's input
+            # is. It would drop a pair of converts, so the last op itself gets the narrow type.
+            is_summed = any(user.kind == "reduce" for user in node.users)
+            if is_summed and any(
+                depths[x] > depths[node] for x in node.users if x.kind not in PRODUCTS
+            ):
+                return Stored.SAVED
         if node.kind in BOUNDARIES and not is_returned and self._is_saved(node):
             return Stored.SAVED
         return None

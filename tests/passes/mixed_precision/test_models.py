@@ -80,6 +80,13 @@ def test_a_convolutional_network_is_folded_as_in_bf16():
     assert rewrites(jnp.float32, "mixed") == rewrites(jnp.bfloat16, "default") == [12, 1]
 
 
+def test_a_resnets_sums_are_in_bf16_so_that_cudnn_can_fuse_them():
+    workload = workloads.WORKLOADS["resnet50-infer-256"](True)
+    apply, images = workload.model.clone(dtype=jnp.float32).apply, np.float32(workload.inputs[0])
+    mixed = Mixed(apply, workload.variables, images, options=AT_ANY_SIZE)
+    assert mixed.stored("the residual stream") == 3
+
+
 def test_the_report_says_that_it_lowers_precision():
     report = Mixed(jnp.matmul, batch(), matrix(1), pipeline="mixed").report
     assert "rewritten, lowers precision" in str(report)

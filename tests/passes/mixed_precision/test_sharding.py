@@ -12,7 +12,11 @@ from benchmarks import offline_gpu
 from tests.passes.mixed_precision.support import Mixed, batch, errors, matrix
 from tests.support import normal
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [
+    pytest.mark.each_jax,
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices"),
+]
 
 SUM = re.compile(r"= (.*?) (?:all-reduce|reduce-scatter)(?:-start)?\(")
 LAYOUTS = {

@@ -11,6 +11,8 @@ import stablehlo_passes as shp
 from tests.passes.mixed_precision.support import PASS, Mixed, batch, matrix
 from tests.support import in_float64, relative_error
 
+pytestmark = pytest.mark.each_jax
+
 LOWEST = np.finfo(np.float32).min
 ORDER = np.random.default_rng(0).permutation(128)
 

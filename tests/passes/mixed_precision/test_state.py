@@ -9,6 +9,8 @@ import pytest
 from tests.passes.mixed_precision.support import Mixed, batch, errors, matrix
 from tests.support import in_float64, relative_error
 
+pytestmark = pytest.mark.slow
+
 
 def loss(weights, x):
     first, second = weights

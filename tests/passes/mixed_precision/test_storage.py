@@ -9,6 +9,8 @@ import stablehlo_passes as shp
 from tests.passes.mixed_precision.support import PASS, Mixed, batch, matrix, types_of
 from tests.support import lower, normal, relative_error, run
 
+pytestmark = pytest.mark.each_jax
+
 
 def block(x, weights):
     up, down = weights
@@ -129,6 +131,16 @@ def test_pooling_and_relu_run_on_the_rounded_values():
     assert mixed.products == ["bf16>bf16"] * 2
     between = [op.result for name in ("add", "maximum", "reduce_window") for op in mixed.ops(name)]
     assert set(types_of(between, 1)) == {"bf16"}
+    mixed.assert_close()
+
+
+def test_an_activation_that_waits_for_its_gate_is_stored_in_bf16():
+    def model(x, w):
+        y = jax.nn.silu(x.reshape(16, 4, 128) @ w)
+        return (y * jax.nn.sigmoid(y.mean(1) @ w)[:, None]) @ w
+
+    mixed = Mixed(model, batch(), matrix(1))
+    assert mixed.stored("an activation") == 1
     mixed.assert_close()
 
 

@@ -7,6 +7,8 @@ import pytest
 from tests.passes.mixed_precision.support import Mixed, batch, matrix
 from tests.support import relative_error
 
+pytestmark = pytest.mark.each_jax
+
 
 def arguments(words):
     """One channel is huge in every token, and nearly the same in every word."""
