@@ -28,10 +28,12 @@ activate_environment() {
     local stamp=$folder/installed-$extras
     if [[ ! $stamp -nt pyproject.toml ]]; then
         echo "Installing .[$extras] into $folder" >&2
-        python -m pip install --quiet --disable-pip-version-check \
+        python -m pip install --quiet --disable-pip-version-check --no-compile \
             --editable ".[$extras]" ${JAX_VERSION:+"jax==$JAX_VERSION"}
         touch "$stamp"
     fi
+    # Only the modules that are imported get compiled, which is faster if Python may keep them.
+    unset PYTHONDONTWRITEBYTECODE
 }
 
 # CUDA 13 needs a driver of version 580 or later.

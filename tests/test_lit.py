@@ -9,6 +9,8 @@ import pytest
 
 from tests import fork_server
 
+pytestmark = pytest.mark.each_jax
+
 pytest.importorskip("lit")
 
 LIT_TESTS = Path(__file__).parents[1] / "lit_tests"

@@ -13,6 +13,8 @@ from stablehlo_passes.runtime.first_use import verdicts
 from stablehlo_passes.runtime.tuning import cache
 from tests.support import normal, relative_error, run
 
+pytestmark = pytest.mark.each_jax
+
 STORED = Path(__file__).with_name("stored")
 
 

@@ -18,6 +18,8 @@ from stablehlo_passes.backends.cudnn.handler.enums import CUDNN
 from tests.batch_norm import modules
 from tests.support import run
 
+pytestmark = pytest.mark.each_jax
+
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ import stablehlo_passes as shp
 from tests.batch_norm.checking import INFERENCE, TRAINING, TRAINING_AND_GRAD, check, remarks
 from tests.support import lower, normal, relative_error, run
 
+pytestmark = pytest.mark.each_jax
+
 SHAPE = 4, 3, 5, 8
 BATCH = 0, 1, 2
 

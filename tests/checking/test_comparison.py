@@ -18,6 +18,8 @@ from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.execution import execute
 from tests.support import lower, normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 
 def judge(original, rewritten, *arguments):
     baseline = Baseline(reading.read(lower(original, *arguments)), arguments, "cpu")

@@ -9,6 +9,8 @@ from stablehlo_passes.runtime import progress
 from tests.cli.samples import WAVES
 from tests.support import lower, lowered_for_cuda, normal
 
+pytestmark = pytest.mark.each_jax
+
 
 def test_check_passes(command):
     status, out, _ = command("check", "--split-input-file", stdin=f"{WAVES}// -----\n{WAVES}")

@@ -16,6 +16,8 @@ from stablehlo_passes.io import formats, reading, writing
 from stablehlo_passes.io.formats import Format
 from tests.cli.samples import WAVES
 
+pytestmark = pytest.mark.each_jax
+
 X = np.float32([0.5, 1, 2])
 BYTECODE = writing.to_bytecode(reading.read(WAVES))
 ARTIFACT = writing.to_portable_artifact(reading.read(WAVES), "1.9.0")

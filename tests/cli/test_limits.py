@@ -6,6 +6,8 @@ from jaxlib.mlir import ir as mlir
 from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.graph import Module
 
+pytestmark = pytest.mark.each_jax
+
 T = "tensor<i32>"
 
 

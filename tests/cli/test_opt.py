@@ -8,6 +8,8 @@ import pytest
 from stablehlo_passes import Report
 from tests.cli.samples import WAVES
 
+pytestmark = pytest.mark.each_jax
+
 
 def test_without_a_pass_it_only_prints(command):
     status, out, err = command("opt", stdin=WAVES)

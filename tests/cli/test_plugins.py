@@ -12,6 +12,8 @@ from stablehlo_passes.pipelines import PASSES, all_passes
 from tests.cli.samples import WAVES
 from tests.support import lower
 
+pytestmark = pytest.mark.each_jax
+
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "divide_to_multiply.py"
 X = np.float32([1, 2, 3])
 

@@ -25,6 +25,8 @@ from stablehlo_passes.ir import Builder, TensorType
 from tests.passes.attention.support import skip_without_score_mod
 from tests.support import normal, relative_error, run
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = {"bfloat16": 0.008, "float16": 0.001, "float32": 0.001}
 
 

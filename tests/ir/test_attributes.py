@@ -5,6 +5,8 @@ from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Source, attributes
 from stablehlo_passes.ir.attributes import Assembly
 
+pytestmark = pytest.mark.each_jax
+
 
 @pytest.mark.parametrize("value", [True, -3, 0.1, "é", (1, 2), {"a": {"b": (3,)}}])
 def test_round_trip(value):

@@ -5,6 +5,8 @@ from stablehlo_passes.io import reading
 from stablehlo_passes.ir import constants, types
 from stablehlo_passes.ir.ops import Constant
 
+pytestmark = pytest.mark.each_jax
+
 
 def random_bits(dtype, shape):
     rng = np.random.default_rng(0)

@@ -8,6 +8,8 @@ from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir import Rewriter, TensorType, types
 from tests.support import run
 
+pytestmark = pytest.mark.each_jax
+
 TEXT = """
 func.func @main(%x: tensor<2x3xf32>, %any: tensor<?xf32>) -> tensor<2x3xf32> {
   %0 = stablehlo.negate %x : tensor<2x3xf32>

@@ -16,6 +16,8 @@ from benchmarks import offline_gpu
 from stablehlo_passes.io import reading
 from tests.support import in_float64, lower, normal, relative_error
 
+pytestmark = [pytest.mark.each_jax, pytest.mark.slow]
+
 RAISE, CHUNK = "raise-cross-entropy", "chunk-cross-entropy"
 PIPELINE = f"{RAISE},{CHUNK}"
 WIDTH, WORDS = 6, 104

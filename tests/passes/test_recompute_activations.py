@@ -10,6 +10,8 @@ from stablehlo_passes.io import reading
 from stablehlo_passes.ir.ops import main_of
 from tests.support import in_float64, lower, normal, relative_error, run
 
+pytestmark = pytest.mark.each_jax
+
 PASS = "recompute-activations"
 ROWS, WIDTH, HIDDEN = 12, 8, 20
 ARGUMENTS = [

@@ -8,6 +8,8 @@ from jax import lax
 import stablehlo_passes as shp
 from tests.support import lower, normal, run
 
+pytestmark = pytest.mark.each_jax
+
 PASS = "scatter-to-select"
 
 

@@ -12,6 +12,8 @@ from benchmarks.models.resnet import ResNet
 from tests.passes.products import conv, integers
 from tests.support import normal, random_variables, relative_error
 
+pytestmark = pytest.mark.each_jax
+
 PIPELINE = "space-to-depth,pad-for-tensor-cores"
 
 

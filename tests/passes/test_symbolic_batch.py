@@ -7,6 +7,8 @@ import pytest
 
 import stablehlo_passes as shp
 
+pytestmark = pytest.mark.each_jax
+
 BATCH = jax.export.symbolic_shape("batch")
 
 

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 import stablehlo_passes as shp
 from tests.support import MARKS_UNREDUCED, normal, relative_error
 
+pytestmark = pytest.mark.each_jax
+
 EVERY_REWRITE = (
     "simplify,fold-constants,fold-bf16-conversions,scatter-to-select,raise-attention,"
     "cudnn-attention,raise-batch-norm,cudnn-batch-norm,fold-into-weights,pad-for-tensor-cores"

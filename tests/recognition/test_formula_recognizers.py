@@ -12,6 +12,8 @@ from stablehlo_passes.extend import FormulaRecognizer, formulas
 from stablehlo_passes.ir import TensorType
 from tests.support import lower, normal, relative_error, run
 
+pytestmark = pytest.mark.each_jax
+
 X, DY = (normal((6, 16), "float32", seed) for seed in range(2))
 CAP = 4.0
 

@@ -12,6 +12,8 @@ from stablehlo_passes.recognition.functions import Application, exp, grouped, rs
 from stablehlo_passes.recognition.gradients import gradient
 from stablehlo_passes.recognition.polynomials import Polynomial, Sum, Symbol
 
+pytestmark = pytest.mark.each_jax
+
 ROWS, COLUMNS = AXES = Axis(3, "rows"), Axis(4, "columns")
 X, DY = (Symbol(name, frozenset(AXES)) for name in ("x", "dy"))
 W = Symbol("w", frozenset([COLUMNS]))

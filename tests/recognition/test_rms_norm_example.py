@@ -14,7 +14,7 @@ import stablehlo_passes as shp
 from tests.recognition.conftest import EXAMPLE
 from tests.support import lower, normal, relative_error, run
 
-pytestmark = pytest.mark.usefixtures("rms_norm_plugin")
+pytestmark = [pytest.mark.each_jax, pytest.mark.usefixtures("rms_norm_plugin")]
 
 PASS = "raise-rms-norm"
 BOTH = ["raised rms-norm", "raised the gradient of rms-norm"]

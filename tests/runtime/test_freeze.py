@@ -14,6 +14,8 @@ from benchmarks.models.resnet import ResNet
 from tests.passes.products import conv
 from tests.support import normal, random_variables, relative_error
 
+pytestmark = pytest.mark.each_jax
+
 BF16 = jnp.bfloat16
 PARAMS = {"w": normal((16, 32), "float32"), "scale": normal((32,), "float32", 1)}
 X = normal((8, 16), "float32", 2)

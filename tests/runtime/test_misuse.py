@@ -12,6 +12,8 @@ from flax import nnx
 
 import stablehlo_passes as shp
 
+pytestmark = pytest.mark.each_jax
+
 X = np.ones((2, 4), np.float32)
 
 

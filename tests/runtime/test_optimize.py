@@ -18,7 +18,7 @@ import stablehlo_passes as shp
 from stablehlo_passes.cli.main import main
 
 X = np.linspace(0.1, 1, 8, dtype=np.float32)
-pytestmark = pytest.mark.usefixtures("fake_passes")
+pytestmark = [pytest.mark.each_jax, pytest.mark.usefixtures("fake_passes")]
 
 
 def line_of(function, text):

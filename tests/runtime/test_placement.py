@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 import stablehlo_passes as shp
 from tests.support import MARKS_UNREDUCED, normal
 
+pytestmark = pytest.mark.each_jax
+
 W, X = normal((4, 4), "float32"), normal((4, 4), "float32", 1)
 COLUMNS = Layout((1, 0))
 ENTRY_POINTS = {

@@ -8,6 +8,8 @@ import pytest
 import stablehlo_passes as shp
 from stablehlo_passes.runtime import progress
 
+pytestmark = pytest.mark.each_jax
+
 X = np.ones(3, np.float32)
 
 

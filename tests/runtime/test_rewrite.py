@@ -9,7 +9,7 @@ from stablehlo_passes.pipelines import PASSES
 from tests.support import normal, relative_error, run
 
 X = np.float32([0.5, 1, 2])
-pytestmark = pytest.mark.usefixtures("fake_passes")
+pytestmark = [pytest.mark.each_jax, pytest.mark.usefixtures("fake_passes")]
 
 
 def export(function, *arguments, **options):

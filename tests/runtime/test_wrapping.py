@@ -15,7 +15,7 @@ from stablehlo_passes.pipelines import PASSES
 from tests.fake_passes import SineToCosine
 
 X = np.float32([0.5, 1, 2])
-pytestmark = pytest.mark.usefixtures("fake_passes")
+pytestmark = [pytest.mark.each_jax, pytest.mark.usefixtures("fake_passes")]
 
 
 def assert_close(actual, expected):

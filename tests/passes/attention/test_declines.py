@@ -16,6 +16,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import lower, normal
 
+pytestmark = pytest.mark.each_jax
+
 
 def with_custom_gradient(change):
     @jax.custom_vjp

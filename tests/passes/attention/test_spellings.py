@@ -17,6 +17,8 @@ from tests.passes.attention.support import (
 )
 from tests.support import normal
 
+pytestmark = pytest.mark.each_jax
+
 
 @pytest.mark.parametrize("argnums", [(0,), (1,), (2,), (0, 2)])
 @pytest.mark.parametrize("returns_output", [True, False])
