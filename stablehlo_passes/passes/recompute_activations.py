@@ -22,7 +22,6 @@ from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.ops import Broadcast, Constant, Elementwise, Product
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.sharding import final_uses
-from stablehlo_passes.ir.types import is_float
 
 _COSTLY = ("exponential", "exponential_minus_one", "logistic", "tanh", "chlo.erf", "chlo.erfc")
 
@@ -91,18 +90,20 @@ class _Chain:
         """The ops that are repeated."""
 
     def _is_link(self, op: Op | None) -> bool:
-        if not (isinstance(op, Elementwise) or walls.is_annotation(op)) or not op.is_static:
+        if op is None or not op.is_static:
+            return False
+        # From jax 0.12, erfc is spelled out, partly on its operand's bits.
+        is_elementwise = isinstance(op, Elementwise) or op.short_name == "bitcast_convert"
+        if not (is_elementwise or walls.is_annotation(op)):
             return False
         is_alike = self._stages.get(op) == self._stage and op.block == self.anchor.block
         return is_alike and op.result.shape == self.anchor.result.shape and not self._is_stored(op)
 
     def _is_stored(self, op: Op) -> bool:
-        """Whether it is a product's result with its bias, a residual sum, or a dropout mask."""
+        """Whether it is a product's result with its bias, or a residual sum."""
         if walls.is_annotation(op):
             source = op.operand.producer
             return source is None or not self._is_link(source)
-        if not any(is_float(x.dtype) for x in op.operands):
-            return True
         if op.short_name != "add":
             return False
         terms = [walls.before_annotations(x) for x in op.operands if not _is_small(x)]
