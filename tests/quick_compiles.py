@@ -8,9 +8,8 @@ from importlib import metadata
 
 
 def variables():
-    # XLA ends the process at a flag that it doesn't know.
-    if metadata.version("jaxlib").startswith("0.10."):
-        flag = "--xla_cpu_use_fusion_emitters=false"
-    else:
-        flag = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
-    return {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": flag}
+    found = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    # The faster emitters of jax 0.10 get a scatter with 8-bit indices wrong.
+    if not metadata.version("jaxlib").startswith("0.10."):
+        found["XLA_FLAGS"] = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    return found

@@ -21,6 +21,8 @@ from stablehlo_passes.io import reading
 from stablehlo_passes.ir.types import ELEMENT_TYPES, bit_width
 from tests.support import lower, lowered_for_cuda, run
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("EVALUATION_SEEDS", 1)))
 CONTEXT = reading.new_context()
 TYPES = [

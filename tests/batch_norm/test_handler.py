@@ -18,7 +18,7 @@ from stablehlo_passes.backends.cudnn.handler.enums import CUDNN
 from tests.batch_norm import modules
 from tests.support import run
 
-pytestmark = pytest.mark.each_jax
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
 
 
 @pytest.fixture

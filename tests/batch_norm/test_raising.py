@@ -12,7 +12,7 @@ import stablehlo_passes as shp
 from tests.batch_norm.checking import INFERENCE, TRAINING, TRAINING_AND_GRAD, check, remarks
 from tests.support import lower, normal, relative_error, run
 
-pytestmark = pytest.mark.each_jax
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
 
 SHAPE = 4, 3, 5, 8
 BATCH = 0, 1, 2

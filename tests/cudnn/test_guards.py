@@ -9,6 +9,8 @@ import stablehlo_passes as shp
 from tests.cudnn.layers import attend, calls_in, in_float64, tokens, training
 from tests.support import lower, normal, relative_error, run
 
+pytestmark = pytest.mark.slow
+
 BIAS = normal((1, 2, 32, 32), "float32", 1)
 MODELS = {
     "inference": (attend, tokens()),

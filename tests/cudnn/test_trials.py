@@ -28,6 +28,8 @@ from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, calls_in, tokens, training
 from tests.support import normal, relative_error
 
+pytestmark = pytest.mark.slow
+
 H100 = "cuda:sm_90"
 REFUSAL = "INTERNAL: [cudnn_frontend] Error: No valid execution plans built."
 SAMPLE = AttentionSample(Sizes(1, 2, 2, 40, 40, 16, 16))

@@ -19,7 +19,7 @@ from tests import annotating
 from tests.passes.products import conv, integers
 from tests.support import lower, relative_error
 
-pytestmark = pytest.mark.each_jax
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
 
 H100 = Target("cuda", 90)
 F32 = jnp.float32

@@ -152,6 +152,7 @@ def test_stacked_weights_fold_in_a_loop_and_per_expert():
     fold_and_compare(model, *(normal(shape, "float32", n) for n, shape in enumerate(shapes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [ResNet, MobileNetV2, EfficientNetB0, UNet])
 def test_bf16_networks_stay_as_close_to_f32_as_they_were(family):
     model, reference = family.tiny(), family.tiny(dtype=jnp.float32)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import stablehlo_passes as shp
 from tests.support import normal
 
-pytestmark = pytest.mark.each_jax
+pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
 
 X = normal((4, 4), "float32")
 PARAMS = {"w": normal((4, 4), "float32", 1), "fine": np.ones(4) + 1e-9, "gain": 2.0}

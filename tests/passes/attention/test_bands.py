@@ -11,6 +11,8 @@ import pytest
 import stablehlo_passes as shp
 from tests.passes.attention.support import LOWEST, PIPELINE, Fused, attend, qkv
 
+pytestmark = pytest.mark.slow
+
 LONG = jax.ShapeDtypeStruct((1, 1 << 17, 2, 64), jnp.bfloat16)
 
 

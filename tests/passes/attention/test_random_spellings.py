@@ -10,7 +10,7 @@ import stablehlo_passes as shp
 from tests.passes.attention.support import PIPELINE, Fused, with_gradients
 from tests.support import normal
 
-pytestmark = [pytest.mark.slow, pytest.mark.each_jax]
+pytestmark = pytest.mark.slow
 
 FAULTS = [
     "maximum over another axis",

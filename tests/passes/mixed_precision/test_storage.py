@@ -55,6 +55,7 @@ def test_a_product_rounds_its_operands_and_nothing_else():
     assert relative_error(mixed.run(), rounded[0] @ rounded[1]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "f32-residuals"])
 @pytest.mark.parametrize("body", [unrolled, scanned, checkpointed, branching])
 def test_a_training_step(body, options):
