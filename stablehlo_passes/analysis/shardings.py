@@ -6,7 +6,7 @@ from functools import cached_property
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.io.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir import Module, Op, Value, sharding
-from stablehlo_passes.ir.ops import Function, While
+from stablehlo_passes.ir.ops import Function, Product, While
 from stablehlo_passes.ir.sharding import Mesh, MeshAxis, Sharding
 
 
@@ -36,6 +36,12 @@ class Shardings:
         return (
             {axis.name for dim in dims for axis in own.dims[dim] if axis.size > 1} if own else set()
         )
+
+    def summed_and_kept_axes(self, product: Product) -> tuple[list[set[str]], list[set[str]]]:
+        """For each operand, the `axes` of its contracted dimensions, and those of its others."""
+        sides = list(zip(product.operands, product.contracted_dims, strict=True))
+        summed = [self.axes(x, dims) for x, dims in sides]
+        return summed, [self.axes(x, set(range(x.rank)) - set(dims)) for x, dims in sides]
 
     def automatic_axes(self, op: Op) -> tuple[Mesh, tuple[MeshAxis, ...]] | None:
         """The mesh axes over which XLA would partition `op`, or None if there are none."""

@@ -118,11 +118,11 @@ class _Read:
 
         # The small operand as [batch..., head, row, summed].
         order = [*(partner[dim] for dim in (*leading, head)), *free, own_summed]
-        shape = (*cache.shape[:length], heads, -1, cache.shape[summed])
-        rows = small.type.size // -math.prod(shape)
-        x = b.reshape(b.transpose(small, order), (*shape[:-2], rows, shape[-1]))
+        batch_shape, terms = cache.shape[:length], cache.shape[summed]
+        rows = small.type.size // math.prod((*batch_shape, heads, terms))
+        x = b.reshape(b.transpose(small, order), (*batch_shape, heads, rows, terms))
         # Each operand gets one dimension for heads and depth, or XLA would transpose it after all.
-        batch_shape, width = cache.shape[:length], heads * cache.shape[depth]
+        width = heads * cache.shape[depth]
         flat = b.reshape(cache, (*batch_shape, cache.shape[length], width))
         if summed == depth:
             spread = (*x.shape[:-1], heads, x.shape[-1])

@@ -20,6 +20,7 @@ from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Block, Module, Value, traits
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Dims, Dot
+from stablehlo_passes.ir.producers import source_of
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class SeparateProducts(Pass):
             if isinstance(op, Dot) and op.is_static and self._is_large(op, context.module):
                 for position, operand in enumerate(op.operands):
                     depth = _size(operand, op.contracted_dims[position])
-                    sharing[op.block, _source(operand), depth][op] = position
+                    sharing[op.block, source_of(operand, traits.VIEWS), depth][op] = position
 
         # Shardings are known only for the original values, so every decision comes first.
         shardings, chosen = Shardings(context.module), dict[Dot, None]()
@@ -68,17 +69,9 @@ class SeparateProducts(Pass):
 
 def _is_gathered(op: Dot, position: int, shardings: Shardings) -> bool:
     """Whether XLA may have to reshard that operand before it can multiply."""
-    sides = list(zip(op.operands, op.contracted_dims, strict=True))
-    summed = [shardings.axes(x, dims) for x, dims in sides]
-    kept = [shardings.axes(x, set(range(x.rank)) - set(dims)) for x, dims in sides]
+    summed, kept = shardings.summed_and_kept_axes(op)
     return bool(summed[position] - summed[1 - position] or kept[0] & kept[1])
 
 
 def _size(value: Value, dims: Dims) -> int:
     return math.prod(value.shape[dim] for dim in dims)
-
-
-def _source(value: Value) -> Value:
-    while (op := value.producer) and op.short_name in traits.VIEWS:
-        value = op.operand
-    return value

@@ -22,6 +22,7 @@ from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value, sharding, traits
 from stablehlo_passes.ir.ops import Convolution, Elementwise
+from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.types import F32, HALF_TYPES
 
 _MOST_TAPS = 49
@@ -83,9 +84,7 @@ def _is_depthwise(op: Op) -> TypeGuard[Convolution]:
 
 
 def _has_elementwise_neighbour(conv: Convolution) -> bool:
-    before = conv.lhs
-    while (op := before.producer) and op.short_name in traits.VIEWS:
-        before = op.operand
+    op = source_of(conv.lhs, traits.VIEWS).producer
     after = (use.op for use in sharding.final_uses(conv.result))
     return any(isinstance(x, Elementwise) or (x and x.short_name == "pad") for x in (op, *after))
 

@@ -3,7 +3,7 @@
 import jax
 
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Module, Op, Rewriter, Value
+from stablehlo_passes.ir import Module, Op, Rewriter
 from stablehlo_passes.ir.chlo_composites import restore_chlo_ops
 from stablehlo_passes.ir.ops import Convolution, Dot, DotDims
 from stablehlo_passes.ir.precision import IS_MIXED
@@ -64,7 +64,7 @@ def _fence_mixed_products(module: Module) -> None:
                 old.rhs_batch + old.rhs_contracting + old.rhs_free(rhs.rank),
             ]
             operands = [
-                _fenced(rewriter, rewriter.transpose(x, order))
+                rewriter.barrier(rewriter.transpose(x, order))[0]
                 for x, order in zip(dot.operands, orders, strict=True)
             ]
             batch = tuple(range(len(old.lhs_batch)))
@@ -73,16 +73,12 @@ def _fence_mixed_products(module: Module) -> None:
                 for order, dims in zip(orders, dot.contracted_dims, strict=True)
             ]
             product = rewriter.dot(operands[0], operands[1], DotDims(batch, batch, *summed), F32)
-            rewriter.replace(dot, _fenced(rewriter, product))
+            rewriter.replace(dot, *rewriter.barrier(product))
 
 
 def _fence_result(rewriter: Rewriter, op: Op) -> None:
     uses = op.result.uses
     rewriter.insert_after(op)
-    fenced = _fenced(rewriter, op.result)
+    [fenced] = rewriter.barrier(op.result)
     for user, position in uses:
         rewriter.set_operand(user, position, fenced)
-
-
-def _fenced(rewriter: Rewriter, value: Value) -> Value:
-    return rewriter.create("stablehlo.optimization_barrier", [value], [value.type]).result

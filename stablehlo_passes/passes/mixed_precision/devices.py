@@ -16,9 +16,7 @@ def is_summed_across_devices(product: Product, shardings: Shardings) -> bool:
         return True
     if any(map(_enters_shard_map, product.operands)):
         return True
-    sides = list(zip(product.operands, product.contracted_dims, strict=True))
-    summed = [shardings.axes(x, dims) for x, dims in sides]
-    kept = [shardings.axes(x, set(range(x.rank)) - set(dims)) for x, dims in sides]
+    summed, kept = shardings.summed_and_kept_axes(product)
     # A weight that is sharded along the batch's own axis, as in FSDP, is gathered instead.
     of_result = shardings.axes(product.result, range(product.result.rank))
     return bool(summed[0] - (kept[1] & of_result) or summed[1] - (kept[0] & of_result))

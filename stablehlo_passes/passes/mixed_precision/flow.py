@@ -24,6 +24,8 @@ BOUNDARIES = frozenset({"while", "case", "if", "optimization_barrier", ShardMap.
 
 PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
 
+SUMS_OVER_DEVICES = ("all_reduce", "reduce_scatter")
+
 _UNCHANGING = traits.REORDERING | {"optimization_barrier"}
 _PICKING = traits.MOVING | {annotations.CONSTRAINT, "abs", "clamp", "maximum", "minimum", "negate"}
 

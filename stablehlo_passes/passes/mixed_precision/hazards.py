@@ -11,6 +11,7 @@ from stablehlo_passes.ir.ops import Compare, Constant, CustomCall
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.passes.mixed_precision.flow import (
     PRODUCTS,
+    SUMS_OVER_DEVICES,
     Flow,
     Node,
     downstream,
@@ -26,7 +27,6 @@ _FIRST_INDEX = {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 _KEEPS_MAGNITUDE = ("add", "subtract", "multiply", "convert", "scatter")
 _OF_LIMITED_DOMAIN = ("sqrt", "rsqrt", "log", "chlo.acos", "chlo.asin")
 _PERIODIC = ("sine", "cosine", "tan", "chlo.tan")
-_SUMS_OVER_DEVICES = ("all_reduce", "reduce_scatter")
 
 
 class Hazards:
@@ -95,7 +95,7 @@ def _logits(flow: Flow) -> set[Node]:
 
 
 def _terms_of_collectives(flow: Flow) -> set[Node]:
-    sums = (node for node in flow.nodes if node.kind in _SUMS_OVER_DEVICES)
+    sums = (node for node in flow.nodes if node.kind in SUMS_OVER_DEVICES)
     return upstream(_inputs_of(sums), lambda node: node.is_copy or node.kind == "add")
 
 

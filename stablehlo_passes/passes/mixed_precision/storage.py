@@ -18,6 +18,7 @@ from stablehlo_passes.ir.types import DType
 from stablehlo_passes.passes.mixed_precision.flow import (
     BOUNDARIES,
     PRODUCTS,
+    SUMS_OVER_DEVICES,
     Flow,
     Node,
     downstream,
@@ -26,7 +27,6 @@ from stablehlo_passes.passes.mixed_precision.flow import (
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles, is_stack, number_in
 
-_SUMMING_COLLECTIVES = ("all_reduce", "reduce_scatter")
 _MOVING_COLLECTIVES = ("all_gather", "all_to_all", "collective_broadcast", "collective_permute")
 
 
@@ -96,7 +96,7 @@ class Planner:
         self, node: Node, rounded: dict[Node, Stored], depths: dict[Node, int], is_returned: bool
     ) -> Stored | None:
         roles = self.roles
-        if node.kind in _SUMMING_COLLECTIVES and self.narrow_collectives:
+        if node.kind in SUMS_OVER_DEVICES and self.narrow_collectives:
             return (
                 Stored.COLLECTIVE if node.combiner == "add" and roles.is_activation(node) else None
             )

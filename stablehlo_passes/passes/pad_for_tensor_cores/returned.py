@@ -11,6 +11,7 @@ from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, Value, traits
 from stablehlo_passes.ir.ops import Constant, Dot, Elementwise, Product
+from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.types import F32, round_up
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan
 from stablehlo_passes.passes.pad_for_tensor_cores.profit import WIDE_MULTIPLE
@@ -53,8 +54,7 @@ def compute_in_pieces(pieces: RowPlan, rewriter: Rewriter) -> int:
 
 
 def _is_weight(value: Value) -> bool:
-    while (op := value.producer) and op.short_name in (*traits.VIEWS, "convert"):
-        value = op.operand
+    op = source_of(value, (*traits.VIEWS, "convert")).producer
     return op is None or isinstance(op, Constant)
 
 

@@ -58,7 +58,7 @@ def _is_forward_plus_terms(value: Value, most_terms: int, constants: ConstantVal
 
 def _runs_backward(op: Convolution, constants: ConstantValues) -> bool:
     """Whether XLA calls cuDNN's input gradient for it, which takes no other op in."""
-    is_pointwise = all(op.rhs.shape[dim] == 1 for dim in op.dims.kernel_spatial)
+    is_pointwise = all(size == 1 for size in op.taps)
     if is_pointwise or constants.is_from_constants(op.rhs):
         # XLA usually tells an input gradient by the `reverse` of its filter. A 1x1 or constant
         # filter has none left, so only the dilation tells.

@@ -96,7 +96,7 @@ class _Strided:
             strides = window.rhs_dilation
             self.image_axes = Axes(dims.input_spatial, dims.input_batch)
             self.filter_axes = Axes(dims.output_spatial, dims.output_batch)
-            self.outputs = [conv.rhs.shape[dim] for dim in dims.kernel_spatial]
+            self.outputs = list(conv.taps)
         else:
             strides = window.strides
             self.image_axes = Axes(dims.input_spatial, dims.input_feature)
