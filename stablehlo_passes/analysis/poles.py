@@ -2,7 +2,7 @@
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value, traits, walls
-from stablehlo_passes.ir.producers import source_of
+from stablehlo_passes.ir.walks import source_of
 
 _KEEPING_ZERO = traits.VIEWS | {"convert", "sqrt"}
 

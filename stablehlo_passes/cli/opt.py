@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.cli import diagnostics, files, reference
 from stablehlo_passes.cli.options import add_common_options
 from stablehlo_passes.errors import Error, PipelineError
@@ -98,7 +98,7 @@ def _rewrite(part: files.Part, options: argparse.Namespace) -> _Result:
     if options.report:
         steps = pipelines.parse(options.pipeline, target)
         report.suggestion = suggestion(
-            Survey(loaded.module), steps, target, lambda: load(part.content, part.name).module
+            Dataflow(loaded.module), steps, target, lambda: load(part.content, part.name).module
         )
     return _Result(loaded, report)
 

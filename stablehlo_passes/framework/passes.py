@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeGuard, TypeVar
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import Declined, PipelineError
 from stablehlo_passes.framework.report import Entry, Report
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -143,7 +143,7 @@ class Pass(ABC):
     @abstractmethod
     def run(self, context: PassContext) -> None: ...
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         """False only if the pass, with the options of a named pipeline, would save no time.
 
         `enable` leaves a program alone if every pass says so. This must cost far less than `run`.

@@ -19,8 +19,8 @@ from stablehlo_passes.analysis.convolutions import (
     channels_last,
     runs_as_plain_loops_on_cpu,
 )
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
@@ -63,7 +63,7 @@ class CanonicalizeConvolutions(Pass):
         False, "write a 1x1 convolution in f32 as a matrix product, also outside loops"
     )
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         has_loops = bool(survey.named(*CONTROL_FLOW))
         return any(
             self._is_for_matmul(op) or (has_loops and op.dims != channels_last(op))

@@ -8,8 +8,8 @@ fills a tensor as large as the result with it. This pays only with Triton's prod
 
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -29,7 +29,7 @@ class FlattenBiases(Pass):
     exact = True
     tuned_by = Tuning()
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         dots = [op for op in survey.products if isinstance(op, Dot) and not op.dims.lhs_batch]
         wide = [op for op in dots if not op.is_static or len(op.dims.rhs_free(op.rhs.rank)) > 1]
         sums = survey.downstream(wide, lambda op: op.short_name in traits.VIEWS)

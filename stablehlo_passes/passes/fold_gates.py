@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -35,7 +35,7 @@ class FoldGates(Pass):
     exact = False
     tuned_by = Tuning()
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         gated = survey.downstream(
             survey.named("multiply"), lambda op: op.short_name in (*traits.VIEWS, "convert")
         )

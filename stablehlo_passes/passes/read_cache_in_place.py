@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stablehlo_passes.analysis.axes import AxisPool, Labelled, Layout
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -43,7 +43,7 @@ class ReadCacheInPlace(Pass):
 
     min_bytes: int = option(0, "leave smaller caches alone", minimum=0)
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         batched = (op for op in survey.products if isinstance(op, Dot) and op.dims.lhs_batch)
         sizes = (x.type.nbytes for op in batched if op.is_static for x in op.operands)
         return any(size >= self.min_bytes for size in sizes)

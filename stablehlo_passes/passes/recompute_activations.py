@@ -20,9 +20,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.poles import is_kept_from_zero
 from stablehlo_passes.analysis.stages import RECOMPUTES, recomputes, stage_of, stages_of
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -33,9 +33,9 @@ from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.ops import Broadcast, Compare, Constant, Elementwise, Product, Reduce
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.sharding import final_uses
 from stablehlo_passes.ir.types import is_float
+from stablehlo_passes.ir.walks import source_of
 
 _COSTLY = ("exponential", "exponential_minus_one", "logistic", "tanh", "chlo.erf", "chlo.erfc")
 
@@ -54,7 +54,7 @@ class RecomputeActivations(Pass):
     )
     min_elements: int = option(0, "leave smaller tensors alone", minimum=0)
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         """`chlo.erf` and its like may be composites until `simplify` has run."""
         ops = (op for op in survey.named(*_COSTLY, "composite") if op.is_static)
         return bool(survey.products) and any(op.result.type.size >= self.min_elements for op in ops)

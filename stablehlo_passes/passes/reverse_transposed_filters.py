@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass
 from typing import TypeGuard
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -31,7 +31,7 @@ class ReverseTransposedFilters(Pass):
     exact = True
     tuned_by = Tuning()
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         convolutions = (op for op in survey.products if isinstance(op, Convolution))
         return any(math.prod(op.window.lhs_dilation) > 1 for op in convolutions)
 

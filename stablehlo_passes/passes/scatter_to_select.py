@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.rows import counts, index_components
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -34,7 +34,7 @@ class ScatterToSelect(Pass):
     gain = Gain("{count} scatter{s} made fusable")
     exact = True
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return any(survey.may_be_constant(op.operand) for op in survey.named("scatter"))
 
     def run(self, context: PassContext) -> None:

@@ -12,8 +12,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -21,7 +21,7 @@ from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Block, Module, Value, traits
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Dims, Dot
-from stablehlo_passes.ir.producers import source_of
+from stablehlo_passes.ir.walks import source_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class SeparateProducts(Pass):
 
     min_operations: float = option(0.0, "leave smaller products to be merged", minimum=0)
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         """It takes two products, or one in a function, which may be called twice."""
         dots = (op for op in survey.products if isinstance(op, Dot) and op.is_static)
         large = sum(self._is_large(op, survey.module) for op in dots)

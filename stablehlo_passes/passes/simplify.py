@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.framework.reporting.gains import CLEAN_UP
 from stablehlo_passes.framework.simplification.simplifier import Simplifier
@@ -17,7 +17,7 @@ class Simplify(Pass):
     gain = CLEAN_UP
     exact = True
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return False
 
     def run(self, context: PassContext) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import DeviceError, Error, RequirementError
 from stablehlo_passes.framework import xla_flags
 from stablehlo_passes.framework.report import Entry, Report
@@ -85,7 +85,7 @@ class Policy:
                 module.set_attribute(xla_flags.CHOSEN_OPTIONS, tuned.compiler_options)
             report.entries += tuned.entries
             steps = pipelines.parse(self.pipeline, target)
-            report.suggestion = suggestion(Survey(module), steps, target, copy_module)
+            report.suggestion = suggestion(Dataflow(module), steps, target, copy_module)
         except Error as error:
             if not self.fallback or isinstance(error, DeviceError):
                 raise

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.export import Exported
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import InputError
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.io import writing
@@ -48,6 +48,6 @@ def rewrite(module: Any, pipeline: str = "default", *, target: str | None = None
     loaded = load(module)
     resolved = loaded.target(target)
     report = run_pipeline(loaded.module, pipeline, resolved)
-    survey, steps = Survey(loaded.module), parse(pipeline, resolved)
+    survey, steps = Dataflow(loaded.module), parse(pipeline, resolved)
     report.suggestion = suggestion(survey, steps, resolved, lambda: load(module).module)
     return Rewritten(loaded, report)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework.passes import Pass
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.framework.target import Target
@@ -18,7 +18,7 @@ _FIRST_WITH_BF16 = 80
 
 
 def suggestion(
-    survey: Survey, steps: Sequence[Pass], target: Target, copy_original: Callable[[], Module]
+    survey: Dataflow, steps: Sequence[Pass], target: Target, copy_original: Callable[[], Module]
 ) -> str | None:
     """`mixed`, if it would safely take over most of the multiplications that the passes left."""
     if target.capability < _FIRST_WITH_BF16 or any(step.lowers_precision for step in steps):

@@ -10,8 +10,8 @@ from stablehlo_passes.backends.chunks.splitting import Splitting, sharded_tokens
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Compare, Convolution, CustomCall, Dot, While
-from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.sharding import shard_count
+from stablehlo_passes.ir.walks import source_of
 
 _FEWEST_TOKENS = 1024
 """In a chunk. With fewer, reading the weight and adding to its gradient outlast the products."""

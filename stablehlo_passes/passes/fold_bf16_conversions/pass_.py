@@ -14,7 +14,7 @@ must see the same numbers.
 
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Pass, PassContext
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -28,8 +28,8 @@ from stablehlo_passes.ir.ops import (
     Elementwise,
     ShardingConstraint,
 )
-from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.types import BF16, F32, DType
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support, support_of
 
 __all__ = ["Bf16Support", "FoldBf16Conversions"]
@@ -54,7 +54,7 @@ class FoldBf16Conversions(Pass):
         """Override this to describe another back end."""
         return support_of(target)
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         """XLA removes the converts around anything but a product itself."""
         converts = [op for op in survey.named("convert") if op.operand.element_type == BF16]
         widened = survey.downstream(

@@ -9,6 +9,7 @@ A value that involves rounding is either folded for all its users or left to XLA
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.evaluation import (
     STEP_COST,
     Budget,
@@ -16,7 +17,6 @@ from stablehlo_passes.analysis.evaluation import (
     inputs_of,
     taken_branch,
 )
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.framework.passes import Pass, PassContext, option
 from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
@@ -52,7 +52,7 @@ class FoldConstants(Pass):
         False, "leave to XLA masks, indices and half-precision arithmetic on rounded values"
     )
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         """Nearly every gradient starts with a small sum of constants, which XLA folds at once."""
         return any(
             all(map(survey.may_be_constant, op.operands)) and not _is_small_reduction(op)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -54,7 +54,7 @@ class FoldIntoWeights(Pass):
         False, "let only-profitable fold half-precision weights that it can't show to be safe"
     )
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return has_scaled_product(survey)
 
     def run(self, context: PassContext) -> None:

@@ -1,10 +1,10 @@
 """Rules a per-channel scale out in a module that has not been simplified."""
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.ir import Op, traits
 
 
-def has_scaled_product(survey: Survey) -> bool:
+def has_scaled_product(survey: Dataflow) -> bool:
     """Whether a chain may lead from a product to a factor that is repeated along some axis."""
 
     def is_link(op: Op) -> bool:

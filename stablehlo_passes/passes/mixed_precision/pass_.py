@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends import xla_cpu
 from stablehlo_passes.errors import PipelineError, decline_if_any
 from stablehlo_passes.framework.passes import BudgetSpent, Pass, PassContext, Tuning, option
@@ -69,7 +69,7 @@ class MixedPrecision(Pass):
     def _narrow(self) -> DType:
         return ELEMENT_TYPES[self.dtype]
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return any(is_large_in_f32(op, self.min_multiplications) for op in survey.products)
 
     def run(self, context: PassContext) -> None:

@@ -8,8 +8,8 @@ adds to the result is sliced off.
 
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
@@ -40,7 +40,7 @@ class PadForTensorCores(Pass):
         False, "pad only where it pays on the target, and a long side of a matrix product to 64"
     )
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return any(map(self._planner(survey.module, target).may_plan, survey.products))
 
     def run(self, context: PassContext) -> None:

@@ -21,8 +21,8 @@ from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import Constant, Dot, Product
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.precision import uses_tf32
-from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.types import round_up
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan, Planner
 from stablehlo_passes.passes.pad_for_tensor_cores.profit import WIDE_MULTIPLE
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stablehlo_passes.analysis.axes import AxisPool
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends.lowerings import obstacles_to_a_gain
 from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Declined, decline_if_any
@@ -94,7 +94,7 @@ class RaiseAttention(Recognizer[Guess, Match]):
     def emit(self, match: Match, replacement: Replacement) -> list[str]:
         return [_describe(match, Emitter(match, replacement).emit().bias_size)]
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return may_have_attention(survey)
 
     def run(self, context: PassContext) -> None:

@@ -1,11 +1,11 @@
 """Rules attention out in a module that has not been simplified."""
 
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Dot
 
 
-def may_have_attention(survey: Survey) -> bool:
+def may_have_attention(survey: Dataflow) -> bool:
     """Whether an exponential comes after a product, and weights another or has heads.
 
     A classifier's softmax also lies between two products, the second being its gradient's. But the

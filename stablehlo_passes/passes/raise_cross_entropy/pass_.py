@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends import lowerings
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.backends.chunks.parts import CHUNKED
@@ -57,7 +57,7 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
         simplify_once(context.rewriter)
         self.visit_anchors(Search(context, ConstantValues(), Shardings(context.module)))
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         sizes = (op.result.type.nbytes for op in survey.products if op.is_static)
         return bool(survey.named("exponential", "exp2")) and max(sizes, default=0) >= _FEWEST_BYTES
 

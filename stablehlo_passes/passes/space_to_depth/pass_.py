@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.reporting.gains import Gain
@@ -51,7 +51,7 @@ class SpaceToDepth(Pass):
     max_channels: int = option(4, "the most input channels that count as few", minimum=1)
     only_profitable: bool = option(False, "rewrite only large convolutions on tensor cores")
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         convolutions = [op for op in survey.products if isinstance(op, Convolution)]
         if not all(op.is_static for op in convolutions):
             return True

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.survey import Survey
 from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
@@ -45,7 +45,7 @@ class UnrollDepthwise(Pass):
 
     only_profitable: bool = option(False, "only where that is faster than the target's convolution")
 
-    def may_gain(self, survey: Survey, target: Target) -> bool:
+    def may_gain(self, survey: Dataflow, target: Target) -> bool:
         return any(map(_is_depthwise, survey.products))
 
     def run(self, context: PassContext) -> None:

@@ -6,7 +6,7 @@ from stablehlo_passes.analysis.convolutions import runs_as_plain_loops_on_cpu
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import sharding, traits
 from stablehlo_passes.ir.ops import Convolution, Elementwise
-from stablehlo_passes.ir.producers import source_of
+from stablehlo_passes.ir.walks import source_of
 
 _MOST_READS_PER_BYTE = 2.25
 """How often an H100's cores can read each input, per byte of it, before cuDNN is as fast.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework import xla_flags
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.target import Target
@@ -79,7 +79,7 @@ class ProgramRewriter:
         if _is_from_optimize(original, primitive.whole_functions(program.module)):
             return None, LATEST_REPORTS.get(program.module, report)
         arguments = main_of(original).body.arguments
-        survey = Survey(original, [arguments[index] for index in constants])
+        survey = Dataflow(original, [arguments[index] for index in constants])
         if not self._may_gain(survey, target):
             steps = self._steps(target)
             report.suggestion = suggestion(survey, steps, target, lambda: reading.read(original))
@@ -95,7 +95,7 @@ class ProgramRewriter:
         # A fresh context holds none of the constants that the passes made and dropped.
         return program.with_module(reading.read(module).raw, options), report
 
-    def _may_gain(self, survey: Survey, target: Target) -> bool:
+    def _may_gain(self, survey: Dataflow, target: Target) -> bool:
         """Passes and options that the user chose always run."""
         if self.pipeline not in pipelines.PIPELINES:
             return True

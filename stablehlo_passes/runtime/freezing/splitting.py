@@ -19,9 +19,9 @@ from stablehlo_passes.ir.ops import (
     While,
     main_of,
 )
-from stablehlo_passes.ir.producers import source_of
 from stablehlo_passes.ir.sharding import mentions_reduction
 from stablehlo_passes.ir.types import HALF_TYPES
+from stablehlo_passes.ir.walks import source_of
 
 _CONTROL_FLOW = ("while", "if", "case")
 _MAX_GROWTH = 1.5

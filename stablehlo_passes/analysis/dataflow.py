@@ -17,7 +17,7 @@ _BRANCHES = ("case", "if")
 _SHARD_MAP = "sdy.manual_computation"
 
 
-class Survey:
+class Dataflow:
     def __init__(self, module: Module, known_arguments: Sequence[Value] = ()) -> None:
         """`known_arguments` are those of `main` that will be replaced with constants."""
         self.module = module

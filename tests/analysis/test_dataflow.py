@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from stablehlo_passes import Error, pipelines
-from stablehlo_passes.analysis.survey import Survey
+from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework.reporting import gains
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
@@ -19,7 +19,7 @@ LIT_FILES = sorted((Path(__file__).parents[2] / "lit_tests").glob("*/*.mlir"))
 
 
 def hopeful(module, pipeline):
-    survey = Survey(module)
+    survey = Dataflow(module)
     return {step.name for step in pipelines.parse(pipeline, H100) if step.may_gain(survey, H100)}
 
 
