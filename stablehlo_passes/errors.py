@@ -1,6 +1,8 @@
-"""The package's exceptions."""
+"""The package's exceptions, and the reasons for which a rewrite is declined."""
 
+import enum
 from collections.abc import Iterable
+from typing import Self
 
 
 class Error(Exception):
@@ -38,14 +40,52 @@ class JaxVersionError(Error):
     """The installed JAX lacks something that one feature relies on."""
 
 
+class Cause(enum.StrEnum):
+    """Why a rewrite was declined. The short form of a report shows only the obstacles."""
+
+    OBSTACLE = "obstacle"
+    """Something is in the way that the model's author may be able to change."""
+    NO_GAIN = "no-gain"
+    INHERENT = "inherent"
+    """It follows from what the model computes, so there is nothing to change."""
+
+
+class Reason(str):
+    """A remark's text, with what the report must know about it. Any plain text can stand for one.
+
+    `remedy` says what to change, as an imperative without a full stop. `saves` is the time that
+    this would save in each call. Without it, the cost model prices the work on the op's result.
+    """
+
+    cause: Cause
+    remedy: str | None
+    saves: float | None
+
+    def __new__(
+        cls,
+        text: str,
+        cause: Cause = Cause.OBSTACLE,
+        *,
+        remedy: str | None = None,
+        saves: float | None = None,
+    ) -> Self:
+        reason = super().__new__(cls, text)
+        reason.cause, reason.remedy, reason.saves = cause, remedy, saves
+        return reason
+
+
 class Declined(Exception):
     """Raised in a pass that could not prove a rewrite right or worthwhile.
 
-    It never leaves the pass: its message becomes a remark in the report.
+    It never leaves the pass: its reasons become one remark in the report.
     """
+
+    def __init__(self, *reasons: str) -> None:
+        self.reasons = list(dict.fromkeys(reasons))
+        super().__init__(". Also, ".join(map(str, self.reasons)))
 
 
 def decline_if_any(reasons: Iterable[str]) -> None:
     """One remark with all of them, so that mending the first does not just uncover the next."""
-    if distinct := list(dict.fromkeys(reasons)):
-        raise Declined(". Also, ".join(distinct))
+    if found := list(reasons):
+        raise Declined(*found)

@@ -4,22 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import OpPass, Pass, PassContext, option
+from stablehlo_passes.errors import Cause, Declined, Reason
+from stablehlo_passes.framework.passes import Gain, OpPass, Pass, PassContext, option
 from stablehlo_passes.framework.report import Report
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Builder, Module, Op, Value, ops
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.passes.fold_bf16_conversions.pass_ import FoldBf16Conversions
 from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support
-from stablehlo_passes.pipelines import register, run_pipeline
+from stablehlo_passes.pipelines import register
 from stablehlo_passes.recognition import formulas
 from stablehlo_passes.recognition.formulas.recognizer import FormulaRecognizer
+from stablehlo_passes.runtime.session import Session
 
 __all__ = [
     "Bf16Support",
     "Builder",
+    "Cause",
     "Declined",
     "FoldBf16Conversions",
     "FormulaRecognizer",
@@ -28,7 +31,10 @@ __all__ = [
     "OpPass",
     "Pass",
     "PassContext",
+    "Reason",
+    "Rewrite",
     "Rounding",
+    "Rule",
     "Value",
     "formulas",
     "mlir_pass",
@@ -46,7 +52,10 @@ def mlir_pass(
     pipelines.parse(pipeline, resolved)
 
     def stablehlo_passes(operation: Any, _pass: Any) -> None:
-        report = run_pipeline(Module.of_operation(operation), pipeline, resolved)
+        module = Module.of_operation(operation)
+        original = reading.read(module) if on_report else module
+        session = Session(pipeline, resolved, estimates=on_report is not None)
+        report = session.rewrite(lambda: original, module).report
         if on_report:
             on_report(report)
 

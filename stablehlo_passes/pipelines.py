@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 
-from stablehlo_passes.backends.lowerings import LOWERINGS
-from stablehlo_passes.errors import PipelineError
+from stablehlo_passes.errors import Error, PassError, PipelineError
 from stablehlo_passes.framework import pipeline_text, plugins
-from stablehlo_passes.framework.passes import Pass
+from stablehlo_passes.framework.lowering import Lowering
+from stablehlo_passes.framework.passes import BudgetSpent, Gain, Pass, PassContext
 from stablehlo_passes.framework.report import Report
-from stablehlo_passes.framework.reporting import gains
-from stablehlo_passes.framework.running import run_pass
+from stablehlo_passes.framework.reporting.entries import total
 from stablehlo_passes.framework.target import Target
+from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module
 from stablehlo_passes.passes.canonicalize_convolutions import CanonicalizeConvolutions
 from stablehlo_passes.passes.chunk_cross_entropy import ChunkCrossEntropy
@@ -36,7 +37,7 @@ from stablehlo_passes.passes.scatter_to_select import ScatterToSelect
 from stablehlo_passes.passes.separate_products import SeparateProducts
 from stablehlo_passes.passes.simplify import Simplify
 from stablehlo_passes.passes.space_to_depth.pass_ import SpaceToDepth
-from stablehlo_passes.passes.unroll_depthwise.pass_ import UnrollDepthwise
+from stablehlo_passes.passes.unroll_depthwise import UnrollDepthwise
 from stablehlo_passes.recognition.recognizer import Recognizer
 
 _BUILT_IN: list[type[Pass]] = [
@@ -65,13 +66,11 @@ _BUILT_IN: list[type[Pass]] = [
     ExpandCudnnCalls,
 ]
 PASSES = {cls.name: cls for cls in _BUILT_IN}
-for _cls in _BUILT_IN:
-    gains.declare(_cls.name, _cls.gain, _cls.lowers)
 
 
 def with_lowerings(step: Pass) -> list[Pass]:
     """The pass and, if it is a recognizer, those that lower its composites, in their order."""
-    lowerings = LOWERINGS.get(step.kind or "", ()) if isinstance(step, Recognizer) else ()
+    lowerings = Lowering.by_kind.get(step.kind or "", ()) if isinstance(step, Recognizer) else ()
     return [step, *(PASSES[lowering.pass_name]() for lowering in lowerings)]
 
 
@@ -90,21 +89,21 @@ def default(target: Target) -> list[Pass]:
     if not target.is_cuda:
         return [Simplify(), fold_constants]
     # These two let cuBLAS add biases. With Triton's products on, XLA has fixed its fusions by then.
-    for_cublas = [FlattenBiases(), SeparateProducts(min_operations=2e9)]
+    for_cublas = [FlattenBiases(only_profitable=True), SeparateProducts(only_profitable=True)]
     return [
         Simplify(),
         *with_lowerings(RaiseAttention(only_profitable=True)),
         FoldIntoWeights(only_profitable=True),
         SpaceToDepth(only_profitable=True),
         UnrollDepthwise(only_profitable=True),
-        FoldGates(),
+        FoldGates(only_profitable=True),
         PadForTensorCores(only_profitable=True),
-        ScatterToSelect(),
+        ScatterToSelect(only_profitable=True),
         FoldBf16Conversions(),
         *with_lowerings(RaiseCrossEntropy(only_profitable=True)),
         fold_constants,
-        ReverseTransposedFilters(),
-        ReadCacheInPlace(min_bytes=1 << 24),
+        ReverseTransposedFilters(only_profitable=True),
+        ReadCacheInPlace(only_profitable=True),
         *([] if target.triton_gemm else for_cublas),
     ]
 
@@ -133,7 +132,6 @@ def register(cls: type[Pass]) -> type[Pass]:
         raise PipelineError(f"{cls!r} is not a complete Pass with a `name` and `exact`")
     if cls.name in PIPELINES or PASSES.setdefault(cls.name, cls) is not cls:
         raise PipelineError(f"the name '{cls.name}' is taken")
-    gains.declare(cls.name, cls.gain, cls.lowers)
     return cls
 
 
@@ -170,35 +168,50 @@ def run_pipeline(
     target: Target,
     after_each: Callable[[Pass], None] | None = None,
     max_rewrites: int | None = None,
+    required: Collection[str] = (),
 ) -> Report:
-    """Rewrite the module in place.
+    """Rewrite the module in place. The report has no estimates: see `runtime/session.py`.
 
     `max_rewrites` counts entries of the report. A clean-up that reports totals runs to its end.
     """
-    report = Report(pipeline, str(target))
-    for step in parse(pipeline, target):
+    report, steps = Report(pipeline, str(target)), parse(pipeline, target)
+    required = {*required, *(step.lowers or "" for step in steps if step.name in required)}
+    for step in steps:
         budget = math.inf if max_rewrites is None else max_rewrites - len(report.rewrites())
         if budget <= 0:
             break
-        run_pass(module, step, target, report, budget)
+        start = time.perf_counter()
+        _run(step, PassContext(module, target, report, step, budget, step.name in required))
+        report.seconds[step.name] = report.seconds.get(step.name, 0) + time.perf_counter() - start
         if after_each:
             after_each(step)
+    report.summary = list(_summary(report))
     return report
 
 
-def run_on_a_copy(
-    copy_module: Callable[[], Module],
-    pipeline: str,
-    target: Target,
-    max_rewrites: int | None = None,
-) -> tuple[Module, Report]:
-    """Starts over if a failed trial kept a lowering from what was raised for it.
+def _run(step: Pass, context: PassContext) -> None:
+    try:
+        step.run(context)
+    except BudgetSpent:
+        pass
+    except Error:
+        raise
+    except Exception as error:
+        raise PassError(f"pass '{step.name}' failed: {error!r}") from error
+    if failure := reading.verification_failure(context.module):
+        raise PassError(f"pass '{step.name}' left an invalid module:\n{failure}")
 
-    The recognizer then leaves that alone, so the program keeps its own code there.
-    """
-    not_to_raise = target.trials.not_to_raise if target.trials else {}
-    while True:
-        known, module = len(not_to_raise), copy_module()
-        report = run_pipeline(module, pipeline, target, max_rewrites=max_rewrites)
-        if len(not_to_raise) == known:
-            return module, report
+
+def _summary(report: Report) -> Iterator[str]:
+    for name in report.seconds:
+        gain = PASSES[name].gain or Gain(f"{{count}} rewrite{{s}} by {name}")
+        count = total(entry for entry in report.rewrites(name) if not entry.is_clean_up)
+        lowerings = [other for other, cls in PASSES.items() if cls.lowers == name]
+        # A composite that nothing lowers runs as the ops that it was made from.
+        if count and gain.summary and (not lowerings or any(map(report.rewrites, lowerings))):
+            tried = count + total(report.declines(name))
+            # A lowering reports on calls, of which a layer may have several, so it gives no count.
+            shown = "some" if any(map(report.declines, lowerings)) else count
+            is_plural = (tried if "{tried}" in gain.summary else count) != 1
+            phrase = gain.summary.format(count=shown, tried=tried, s="s" * is_plural)
+            yield phrase + " to save memory" * (gain.saves == "memory")

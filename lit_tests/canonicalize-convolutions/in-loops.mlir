@@ -34,7 +34,7 @@ func.func @outside_and_inside(%p: tensor<i1>, %x: tensor<1x16x128xbf16>, %w: ten
 // CHECK-NOT: stablehlo.transpose
 func.func @stencil(%p: tensor<i1>, %x: tensor<1x1x65536xf32>, %w: tensor<1x1x3xf32>) -> tensor<1x1x65536xf32> {
   %result = "stablehlo.if"(%p) ({
-    // expected-remark @below {{the convolution is so small that it is as fast in its own layout}}
+    // expected-remark @below {{it would not pay}}
     %y = stablehlo.convolution(%x, %w) dim_numbers = [b, f, 0]x[o, i, 0]->[b, f, 0], window = {pad = [[1, 1]]}
         {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
         : (tensor<1x1x65536xf32>, tensor<1x1x3xf32>) -> tensor<1x1x65536xf32>

@@ -1,11 +1,11 @@
-// RUN: stablehlo-passes opt %s -p 'fold-into-weights{only-profitable=true}' --split-input-file --verify-diagnostics | FileCheck %s
+// RUN: stablehlo-passes opt %s -p 'fold-into-weights{only-profitable=true}' --target cuda --split-input-file --verify-diagnostics | FileCheck %s
 
 // The weights are larger than the result, and neither they nor the scale are constants.
 // CHECK-LABEL: func.func @few_rows
 // CHECK: stablehlo.dot_general %arg0, %arg1
 !result = tensor<2x4xf32>
 func.func @few_rows(%x: tensor<2x8xf32>, %w: tensor<8x4xf32>, %scale: tensor<4xf32>) -> !result {
-  // expected-remark @below {{scaling the weights on each call costs more than scaling the result}}
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<2x8xf32>, tensor<8x4xf32>) -> !result
   %scales = stablehlo.broadcast_in_dim %scale, dims = [1] : (tensor<4xf32>) -> !result
   %scaled = stablehlo.multiply %y, %scales : !result

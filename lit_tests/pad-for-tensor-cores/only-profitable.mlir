@@ -29,7 +29,7 @@ func.func @returned(%x: tensor<4096x768xbf16>, %w: tensor<768x50257xbf16>) -> te
 // CHECK-LABEL: func.func @small
 // CHECK-NOT: stablehlo.pad
 func.func @small(%x: tensor<8x64xbf16>, %w: tensor<64x100xbf16>) -> tensor<8x100xbf16> {
-  // expected-remark @below {{too small for padding to pay}}
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<8x64xbf16>, tensor<64x100xbf16>) -> tensor<8x100xbf16>
   return %y : tensor<8x100xbf16>
 }
@@ -38,7 +38,7 @@ func.func @small(%x: tensor<8x64xbf16>, %w: tensor<64x100xbf16>) -> tensor<8x100
 
 // With few rows, as in decoding, copying the weights takes longer than the product.
 func.func @few_rows(%x: tensor<16x768xbf16>, %w: tensor<768x50257xbf16>) -> tensor<16x50257xbf16> {
-  // expected-remark @below {{the product is bound by memory}}
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (tensor<16x768xbf16>, tensor<768x50257xbf16>) -> tensor<16x50257xbf16>
   return %y : tensor<16x50257xbf16>
 }

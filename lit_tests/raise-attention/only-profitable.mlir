@@ -41,7 +41,7 @@ func.func @short(%q: !tokens, %k: !tokens, %v: !tokens) -> !tokens {
 !tokens = tensor<256x64x32xf32>
 !scores = tensor<256x64x64xf32>
 func.func @short_in_f32(%q: !tokens, %k: !tokens, %v: !tokens, %d_out: !tokens) -> (!tokens, !tokens) {
-  // expected-remark @below {{64x64 scores are too few to pay for scaling f32 into f16}}
+  // expected-remark @below {{it would not pay}}
   %scores = stablehlo.dot_general %q, %k, batching_dims = [0] x [0], contracting_dims = [2] x [2] : (!tokens, !tokens) -> !scores
   %e = stablehlo.exponential %scores : !scores
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
@@ -59,7 +59,7 @@ func.func @short_in_f32(%q: !tokens, %k: !tokens, %v: !tokens, %d_out: !tokens) 
 !tokens = tensor<128x64xbf16>
 !scores = tensor<128x128xf32>
 func.func @short_with_dropout(%q: !tokens, %k: !tokens, %v: !tokens, %keep: tensor<128x128xi1>) -> !tokens {
-  // expected-remark @below {{dropout takes two calls, which don't pay for 128x128 scores}}
+  // expected-remark @below {{it would not pay}}
   %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
   %e = stablehlo.exponential %scores : !scores
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
@@ -78,7 +78,7 @@ func.func @short_with_dropout(%q: !tokens, %k: !tokens, %v: !tokens, %keep: tens
 !tokens = tensor<1024x128xbf16>
 !scores = tensor<1024x1024xf32>
 func.func @wide_with_dropout(%q: !tokens, %k: !tokens, %v: !tokens, %keep: tensor<1024x1024xi1>) -> !tokens {
-  // expected-remark @below {{dropout takes two calls, which don't pay with heads of 128 in bf16}}
+  // expected-remark @below {{it would not pay}}
   %scores = stablehlo.dot_general %q, %k, contracting_dims = [1] x [1] : (!tokens, !tokens) -> !scores
   %e = stablehlo.exponential %scores : !scores
   %zero = stablehlo.constant dense<0.0> : tensor<f32>

@@ -7,7 +7,7 @@
 
 func.func @few_tokens(%x: !x, %w: !w) -> (!rows, !w) {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
-  // expected-remark @below {{chunks would be too small to run at full speed}}
+  // expected-remark @below {{the logits are too small a part of the memory}}
   %z = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!x, !w) -> !z
   %exp = stablehlo.exponential %z : !z
   %sum = stablehlo.reduce(%exp init: %zero) applies stablehlo.add across dimensions = [1] : (!z, tensor<f32>) -> !rows
@@ -47,7 +47,7 @@ func.func @small_logits(%x: !x, %w: !w) -> (!rows, !w) {
 
 func.func @narrow(%x: !x, %w: !w) -> (!rows, !w) {
   %zero = stablehlo.constant dense<0.0> : tensor<f32>
-  // expected-remark @below {{cost over 1% of the time}}
+  // expected-remark @below {{chunks would save memory, but add}}
   %z = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!x, !w) -> !z
   %exp = stablehlo.exponential %z : !z
   %sum = stablehlo.reduce(%exp init: %zero) applies stablehlo.add across dimensions = [1] : (!z, tensor<f32>) -> !rows

@@ -30,58 +30,58 @@ func.func @long(%x: tensor<1x200x4xf32>, %w: tensor<200x1x4xf32>) -> tensor<1x1x
 
 // -----
 
-func.func @many_reads(%x: tensor<1x32x4xf32>, %w: tensor<25x1x4xf32>) -> tensor<1x8x4xf32> {
-  // expected-remark @below {{each input would be read 25 times}}
+func.func @many_reads(%x: tensor<32768x64x512xf32>, %w: tensor<25x1x512xf32>) -> tensor<32768x40x512xf32> {
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
-      : (tensor<1x32x4xf32>, tensor<25x1x4xf32>) -> tensor<1x8x4xf32>
-  return %y : tensor<1x8x4xf32>
+      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
+      : (tensor<32768x64x512xf32>, tensor<25x1x512xf32>) -> tensor<32768x40x512xf32>
+  return %y : tensor<32768x40x512xf32>
 }
 
 // -----
 
-func.func @many_reads_for_bf16(%x: tensor<1x32x4xbf16>, %w: tensor<9x1x4xbf16>) -> tensor<1x24x4xbf16> {
-  // expected-remark @below {{each input would be read 9 times}}
+func.func @many_reads_for_bf16(%x: tensor<32768x32x512xbf16>, %w: tensor<9x1x512xbf16>) -> tensor<32768x24x512xbf16> {
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
-      : (tensor<1x32x4xbf16>, tensor<9x1x4xbf16>) -> tensor<1x24x4xbf16>
-  return %y : tensor<1x24x4xbf16>
+      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
+      : (tensor<32768x32x512xbf16>, tensor<9x1x512xbf16>) -> tensor<32768x24x512xbf16>
+  return %y : tensor<32768x24x512xbf16>
 }
 
 // -----
 
-func.func @after_silu(%x: tensor<1x8x4xf32>, %w: tensor<4x1x4xf32>) -> tensor<1x5x4xf32> {
-  %gate = stablehlo.logistic %x : tensor<1x8x4xf32>
-  %silu = stablehlo.multiply %x, %gate : tensor<1x8x4xf32>
-  // expected-remark @below {{the activation before it would be computed 4 times}}
+func.func @after_silu(%x: tensor<32768x8x512xf32>, %w: tensor<4x1x512xf32>) -> tensor<32768x5x512xf32> {
+  %gate = stablehlo.logistic %x : tensor<32768x8x512xf32>
+  %silu = stablehlo.multiply %x, %gate : tensor<32768x8x512xf32>
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%silu, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
-      : (tensor<1x8x4xf32>, tensor<4x1x4xf32>) -> tensor<1x5x4xf32>
-  return %y : tensor<1x5x4xf32>
+      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
+      : (tensor<32768x8x512xf32>, tensor<4x1x512xf32>) -> tensor<32768x5x512xf32>
+  return %y : tensor<32768x5x512xf32>
 }
 
 // -----
 
-func.func @training(%x: tensor<1x8x4xf32>, %w: tensor<2x1x4xf32>) -> tensor<2x1x4xf32> {
-  // expected-remark @below {{the filter's gradient needs the input in memory}}
+func.func @training(%x: tensor<32768x8x512xf32>, %w: tensor<2x1x512xf32>) -> tensor<2x1x512xf32> {
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
-      : (tensor<1x8x4xf32>, tensor<2x1x4xf32>) -> tensor<1x7x4xf32>
-  %dy = stablehlo.add %y, %y : tensor<1x7x4xf32>
+      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
+      : (tensor<32768x8x512xf32>, tensor<2x1x512xf32>) -> tensor<32768x7x512xf32>
+  %dy = stablehlo.add %y, %y : tensor<32768x7x512xf32>
   %dw = stablehlo.convolution(%x, %dy) dim_numbers = [f, 0, b]x[i, 0, o]->[0, b, f], window = {}
-      {batch_group_count = 4 : i64, feature_group_count = 1 : i64}
-      : (tensor<1x8x4xf32>, tensor<1x7x4xf32>) -> tensor<2x1x4xf32>
-  return %dw : tensor<2x1x4xf32>
+      {batch_group_count = 512 : i64, feature_group_count = 1 : i64}
+      : (tensor<32768x8x512xf32>, tensor<32768x7x512xf32>) -> tensor<2x1x512xf32>
+  return %dw : tensor<2x1x512xf32>
 }
 
 // -----
 
-func.func @alone(%x: tensor<1x8x4xf32>, %w: tensor<2x1x4xf32>) -> tensor<1x7x4xf32> {
-  // expected-remark @below {{no elementwise op beside it}}
+func.func @alone(%x: tensor<32768x8x512xf32>, %w: tensor<2x1x512xf32>) -> tensor<32768x7x512xf32> {
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
-      : (tensor<1x8x4xf32>, tensor<2x1x4xf32>) -> tensor<1x7x4xf32>
-  return %y : tensor<1x7x4xf32>
+      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
+      : (tensor<32768x8x512xf32>, tensor<2x1x512xf32>) -> tensor<32768x7x512xf32>
+  return %y : tensor<32768x7x512xf32>
 }
 
 // -----

@@ -15,7 +15,7 @@ func.func @alone(%x: tensor<1x32x4xf64>, %w: tensor<25x1x4xf64>) -> tensor<1x8x4
 
 // CHECK-LABEL: @one_position
 func.func @one_position(%x: tensor<1x4x4xf32>, %w: tensor<4x1x4xf32>) -> tensor<1x1x4xf32> {
-  // expected-remark @below {{nothing slides over the image, so the convolution is as fast}}
+  // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
       {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
       : (tensor<1x4x4xf32>, tensor<4x1x4xf32>) -> tensor<1x1x4xf32>
@@ -26,7 +26,7 @@ func.func @one_position(%x: tensor<1x4x4xf32>, %w: tensor<4x1x4xf32>) -> tensor<
 
 func.func @long_in_a_branch(%p: tensor<i1>, %x: tensor<1x4x64xf32>, %w: tensor<4x1x49xf32>) -> tensor<1x4x64xf32> {
   %result = "stablehlo.if"(%p) ({
-    // expected-remark @below {{with 49 taps, XLA's own loop is faster}}
+    // expected-remark @below {{it would not pay}}
     %y = stablehlo.convolution(%x, %w) dim_numbers = [b, f, 0]x[o, i, 0]->[b, f, 0], window = {pad = [[24, 24]]}
         {batch_group_count = 1 : i64, feature_group_count = 4 : i64}
         : (tensor<1x4x64xf32>, tensor<4x1x49xf32>) -> tensor<1x4x64xf32>

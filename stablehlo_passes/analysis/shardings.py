@@ -1,13 +1,16 @@
 """How XLA will spread each value over devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from stablehlo_passes.errors import Declined
+from stablehlo_passes.errors import Declined, Reason
 from stablehlo_passes.io.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir import Module, Op, Value, sharding
 from stablehlo_passes.ir.ops import Function, Product, While
 from stablehlo_passes.ir.sharding import Mesh, MeshAxis, Sharding
+from stablehlo_passes.ir.walks import reach
+
+_MOST_SOURCES = 16
 
 
 class Shardings:
@@ -15,6 +18,7 @@ class Shardings:
 
     def __init__(self, module: Module) -> None:
         self._module = module
+        self._original: set[Op] = set()
 
     def of(self, value: Value) -> Sharding | None:
         """None if nothing shards the value. Declines if the module does not tell."""
@@ -23,6 +27,30 @@ class Shardings:
         if isinstance(self._inferred, str):
             raise Declined(self._inferred)
         return self._inferred.get(value)
+
+    def inherit(self, replacements: Mapping[Value, Value]) -> None:
+        """Each new value will be sharded as the one that it replaces."""
+        if isinstance(known := vars(self).get("_inferred"), dict):
+            known.update({new: known[old] for old, new in replacements.items() if old in known})
+
+    def shard_count(self, values: Iterable[Value]) -> int:
+        """Over how many devices the work on these values is spread. It is a guess, for costs.
+
+        A value that a rewrite has made is spread as those that it is made from. Where the module
+        does not tell, all is spread evenly.
+        """
+        if self._module.partitions == 1:
+            return 1
+        if isinstance(known := self._inferred, str):
+            return self._module.partitions
+
+        def sources(x: Value) -> list[Value]:
+            if x.producer is None:
+                return [x.block.owner.results[x.index]] if isinstance(x.block.owner, While) else []
+            return [] if x in known or x.producer in self._original else x.producer.operands
+
+        found = (known[x] for x in reach(values, sources, _MOST_SOURCES) if x in known)
+        return sharding.shard_count([*{x for each in found for dim in each.dims for x in dim}])
 
     def splits(self, value: Value, dims: Iterable[int]) -> bool:
         """Whether one of those dimensions is spread over several devices."""
@@ -63,11 +91,13 @@ class Shardings:
     def _inferred(self) -> dict[Value, Sharding] | str:
         """The shardings, or why they are unknown."""
         if self._module.attribute(SHARDINGS_UNKNOWN):
-            return (
-                "shardings can't be seen from under an outer jit; optimize the outermost function"
+            return Reason(
+                "shardings can't be seen from under an outer jit; optimize the outermost function",
+                remedy="optimize the outermost function, or use shp.enable()",
             )
         if any(map(_has_gspmd_sharding, self._module.body.walk())):
             return "the module is sharded for GSPMD; turn jax_use_shardy_partitioner on"
+        self._original = set(self._module.body.walk())
         inferred = sharding.propagate(self._module)
         return "the module's shardings can't be propagated" if inferred is None else inferred
 

@@ -9,28 +9,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import runs_as_plain_loops_on_cpu
-from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.ops import Convolution
 from stablehlo_passes.ir.types import F32, is_float
 
 
-def needs_guard(
-    conv: Convolution, target: Target, shardings: Shardings, values: ConstantValues
-) -> bool:
+def needs_guard(conv: Convolution, context: PassContext) -> bool:
     """Declines if it does, and the guard's test or its copy of `conv` would need a collective."""
-    if not (target.is_cpu and runs_as_plain_loops_on_cpu(conv) and _reads_zeros(conv)):
+    if not (context.target.is_cpu and runs_as_plain_loops_on_cpu(conv) and _reads_zeros(conv)):
         return False
     if not conv.rhs.is_static:
         conv.require_static()
-    if (known := values.array(conv.rhs)) is not None and np.isfinite(known).all():
+    if (known := context.constants.array(conv.rhs)) is not None and np.isfinite(known).all():
         return False
-    image = (conv.dims.input_feature, *conv.dims.input_spatial)
+    shardings, image = context.shardings, (conv.dims.input_feature, *conv.dims.input_spatial)
     if shardings.splits(conv.rhs, range(conv.rhs.rank)) or shardings.splits(conv.lhs, image):
         raise Declined("a guard against infinite weights at the border would add communication")
     return True

@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from stablehlo_passes.cli import exec_session
-from stablehlo_passes.cli.exec_session import Settings
+from stablehlo_passes.cli import exec_process
+from stablehlo_passes.cli.exec_process import Settings
 from stablehlo_passes.errors import InputError, PipelineError
 
 _STARTUP_FOLDER = Path(__file__).with_name("startup")
@@ -59,7 +59,7 @@ def main(options: argparse.Namespace) -> NoReturn:
     # Whatever is wrong with these is better found now than after hours of training.
     settings.policy()
     if settings.report:
-        exec_session.save([], settings.report)
+        exec_process.save([], settings.report)
 
     old_path = os.environ.get("PYTHONPATH")
     environment = os.environ | {

@@ -13,12 +13,12 @@ from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.types import Array
-from stablehlo_passes.pipelines import run_on_a_copy
 from stablehlo_passes.runtime import arguments, execution, progress
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.loading import load
 from stablehlo_passes.runtime.runnable import check_runnable
+from stablehlo_passes.runtime.session import Session
 
 _MAX_CPU_DEVICES = 256
 
@@ -36,10 +36,9 @@ class Job:
     def rewrite(self, max_rewrites: int | None, quiet: bool = False) -> tuple[Module, Report]:
         """A rewritten copy of the module that runs on the platform."""
         guard = Guard(self.target, (self.platform,), on=self.trial)
+        session = Session(self.pipeline, guard.target, max_rewrites=max_rewrites, estimates=False)
         with progress.step("rewriting"):
-            module, report = run_on_a_copy(
-                lambda: reading.read(self.original), self.pipeline, guard.target, max_rewrites
-            )
+            module, report = session.rewrite(lambda: reading.read(self.original))
         for note in [] if quiet else guard.notes():
             print(f"{self.name}: note: {note}", file=sys.stderr)
         if self.platform == "cpu":

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.cli import diagnostics, files, reference
 from stablehlo_passes.cli.options import add_common_options
 from stablehlo_passes.errors import Error, PipelineError
@@ -16,10 +15,10 @@ from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.io.formats import Format
-from stablehlo_passes.pipelines import run_pipeline
+from stablehlo_passes.ir import Module
 from stablehlo_passes.runtime.loading import Loaded, load, with_gradients
 from stablehlo_passes.runtime.rewriting import Rewritten
-from stablehlo_passes.runtime.suggestions import suggestion
+from stablehlo_passes.runtime.session import Session
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +48,8 @@ def main(options: argparse.Namespace) -> int:
     pipelines.parse(options.pipeline, target)  # Fail before waiting for standard input.
 
     results, failed = _rewrite_parts(options)
-    report = Report(options.pipeline, results[0].report.target if results else str(target))
-    for result in results:
+    report = results[0].report if results else Report(options.pipeline, str(target))
+    for result in results[1:]:
         report.extend(result.report)
     if options.timing:
         _print_timing(report)
@@ -87,20 +86,20 @@ def _rewrite_parts(options: argparse.Namespace) -> tuple[list[_Result], bool]:
 
 
 def _rewrite(part: files.Part, options: argparse.Namespace) -> _Result:
-    def after_each(step: Pass) -> None:
-        if options.print_ir_after_all:
-            text = writing.to_text(loaded.module, options.mlir_print_debuginfo)
-            print(f"// -----// IR Dump After {step} //----- //\n{text}", file=sys.stderr)
+    def print_module(step: Pass, module: Module) -> None:
+        text = writing.to_text(module, options.mlir_print_debuginfo)
+        print(f"// -----// IR Dump After {step} //----- //\n{text}", file=sys.stderr)
 
     loaded = load(part.content, part.name)
-    target = loaded.target(options.target)
-    report = run_pipeline(loaded.module, options.pipeline, target, after_each, options.max_rewrites)
-    if options.report:
-        steps = pipelines.parse(options.pipeline, target)
-        report.suggestion = suggestion(
-            Dataflow(loaded.module), steps, target, lambda: load(part.content, part.name).module
-        )
-    return _Result(loaded, report)
+    session = Session(
+        options.pipeline,
+        loaded.target(options.target),
+        max_rewrites=options.max_rewrites,
+        after_each=print_module if options.print_ir_after_all else None,
+        estimates=bool(options.report),
+    )
+    outcome = session.rewrite(lambda: load(part.content, part.name).module, loaded.module)
+    return _Result(loaded, outcome.report)
 
 
 def _write(results: list[_Result], options: argparse.Namespace) -> None:

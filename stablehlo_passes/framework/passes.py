@@ -3,22 +3,26 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, TypeGuard, TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
+from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.cost import NO_CHANGE, Change, CostModel
 from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.errors import Declined, PipelineError
-from stablehlo_passes.framework.report import Entry, Report
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Cause, Declined, PipelineError, Reason
+from stablehlo_passes.framework.reporting.entries import Entry, Findings
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Module, Op, Rewriter, Source
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
+from stablehlo_passes.ir import Module, Op, Rewriter, Source, Value
 from stablehlo_passes.ir.locations import layer_at
 from stablehlo_passes.ir.precision import Rounding
 
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Op)
+
+FREEZE = "shp.freeze, which does the work on fixed weights only once"
 
 
 def option(default: T, description: str, *, minimum: float | None = None) -> T:
@@ -38,16 +42,56 @@ class PassContext:
         self,
         module: Module,
         target: Target,
-        report: Report,
+        report: Findings,
         running: "Pass",
         budget: float = math.inf,
+        is_required: bool = False,
     ) -> None:
-        self.module = module
-        self.target = target
-        self.rewriter = Rewriter(module)
-        self._report = report
-        self._pass = running
-        self._budget = budget
+        """A pass that `is_required` rewrites even where the cost model expects no gain."""
+        self.module, self.target, self.is_required = module, target, is_required
+        self.rewriter, self.shardings = Rewriter(module), Shardings(module)
+        self.constants = ConstantValues(given=module.frozen_arguments)
+        self._report, self._pass, self._budget = report, running, budget
+        self._shared: dict[type, object] = {}
+
+    @cached_property
+    def costs(self) -> CostModel:
+        module, target = self.module, self.target
+        if target.rates is None:
+            raise Declined(Reason("no device is named, so no gain is known", Cause.NO_GAIN))
+        frozen = module.frozen_arguments
+        return CostModel(module, target.rates, self.shardings, frozen, target.triton_gemm)
+
+    def shared(self, cls: type[T], *arguments: Any) -> T:
+        """One object of that class for the whole run, to remember things between rewrites."""
+        if cls not in self._shared:
+            self._shared[cls] = cls(*arguments)
+        return cast(T, self._shared[cls])
+
+    def infer_shardings_again(self) -> None:
+        self.shardings = Shardings(self.module)
+        vars(self).pop("costs", None)
+
+    def require_gain(
+        self,
+        replacements: Mapping[Value, Value],
+        unseen: Change = NO_CHANGE,
+        weights: Collection[Value] = (),
+        may_break_even: bool = False,
+    ) -> None:
+        """Declines unless the ops built in this attempt pay, in the place of those values."""
+        if self.is_required:
+            return
+        change = self.costs.change(replacements, self.rewriter.created).plus(unseen)
+        if change.pays or (may_break_even and change.breaks_even):
+            return
+        text = f"it would not pay: {change}"
+        if weights and not self.module.frozen_arguments:
+            frozen = self.costs.change(replacements, self.rewriter.created, weights)
+            if frozen.pays:
+                saves = frozen.removed - frozen.added
+                raise Declined(Reason(text, Cause.NO_GAIN, remedy=FREEZE, saves=saves))
+        raise Declined(Reason(text, Cause.NO_GAIN))
 
     def rewritten(
         self,
@@ -56,18 +100,37 @@ class PassContext:
         count: int = 1,
         *,
         rounding: Rounding | None = None,
+        is_clean_up: bool | None = None,
     ) -> None:
         """Without `rounding`, the rewrite may round no more coarsely than the ops it replaces."""
         if count:
             self._budget -= 1
-            name, exact, lowers = self._pass.name, self._pass.exact, self._pass.lowers_precision
-            entry = Entry(
-                name, "rewritten", message, source, exact, count, rounding, lowers, layer_at(source)
+            step = self._pass
+            entry = Entry(step.name, "rewritten", message, source, step.exact, count, rounding)
+            self._record(
+                entry,
+                lowers_precision=step.lowers_precision,
+                is_clean_up=step.is_clean_up if is_clean_up is None else is_clean_up,
             )
-            self._report.entries.append(entry)
 
-    def declined(self, reason: str, source: Source | None) -> None:
-        entry = Entry(self._pass.name, "declined", reason, source, layer=layer_at(source))
+    def declined(self, why: str | Declined, source: Source | None, op: Op | None = None) -> None:
+        """With several reasons, the remark calls for action only if each of them does."""
+        plain = Cause.INHERENT if self._pass.is_clean_up else Cause.OBSTACLE
+        given = why.reasons if isinstance(why, Declined) else [why]
+        reasons = [x if isinstance(x, Reason) else Reason(x, plain) for x in given]
+        cause = next((x.cause for x in reasons if x.cause is not Cause.OBSTACLE), Cause.OBSTACLE)
+        self._record(Entry(self._pass.name, "declined", str(why), source), cause=cause)
+        # Following one remedy helps only if it leaves no obstacle that has none.
+        if reasons and all(x.remedy for x in reasons):
+            saves = reasons[0].saves
+            if saves is None and op and op.results:
+                with suppress(Declined):
+                    saves = self.costs.spent_after(op)
+            remedy = ", and ".join(dict.fromkeys(str(x.remedy) for x in reasons))
+            self._record(self._report.entries.pop(), remedy=remedy, remedy_seconds=saves or 0)
+
+    def _record(self, entry: Entry, **fields: Any) -> None:
+        entry = dataclasses.replace(entry, layer=layer_at(entry.source), **fields)
         self._report.entries.append(entry)
 
     @contextmanager
@@ -80,23 +143,18 @@ class PassContext:
             yield
         except Declined as declined:
             self.rewriter.roll_back()
-            self.declined(str(declined), op.source)
+            self.declined(declined, op.source, op)
         else:
             self.rewriter.commit()
 
-    def each_supported(
-        self, is_candidate: Callable[[Op], TypeGuard[OpT]], require: Callable[[OpT], None]
-    ) -> Iterator[OpT]:
-        """The candidates that `require` does not decline.
 
-        All are judged before the first is given, since `Shardings` knows only the original values.
-        """
-        supported = []
-        for op in filter(is_candidate, ops_outside_own_decompositions(self.module)):
-            with self.attempt(op):
-                require(op)
-                supported.append(op)
-        return (op for op in supported if not op.is_erased)
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """How the verdict speaks of one pass."""
+
+    summary: str
+    """As in `{count} of {tried} layer{s} fused`. If it is empty, the pass is not mentioned."""
+    saves: Literal["time", "memory"] = "time"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +180,9 @@ class Pass(ABC):
     """The pass that raises what this one lowers. Its near misses count against `require`."""
     tuned_by: ClassVar[Tuning | None] = None
     gain: ClassVar[Gain | None] = None
-    """How the report speaks of it. Without this, the verdict only counts its rewrites."""
+    """Without this, the verdict only counts its rewrites."""
+    is_clean_up: ClassVar[bool] = False
+    """If so, only a verbose report has its entries, unless one says otherwise."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -143,16 +203,18 @@ class Pass(ABC):
     @abstractmethod
     def run(self, context: PassContext) -> None: ...
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
+    def may_gain(self, flow: Dataflow) -> bool:
         """False only if the pass, with the options of a named pipeline, would save no time.
 
         `enable` leaves a program alone if every pass says so. This must cost far less than `run`.
         """
-        return self.lowers is None or survey.has_own_composites
+        return not self.is_clean_up and (self.lowers is None or flow.has_own_composites)
 
 
 class OpPass(Pass, Generic[OpT]):
-    """A pass that tries one rewrite on each op of the view `root`, in every function and region."""
+    """Tries a rewrite on each op of the view `root`, and makes it itself. Unlike a `Rule`'s, that
+    is never priced.
+    """
 
     root: ClassVar[type[Op]]
 

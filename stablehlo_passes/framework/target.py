@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 import jax
 
+from stablehlo_passes.analysis.pricing.rates import CPU, Rates, gpu_rates
 from stablehlo_passes.errors import PipelineError
 from stablehlo_passes.framework import xla_flags
 from stablehlo_passes.framework.devices import local_gpus
-from stablehlo_passes.framework.trials import Trials
 from stablehlo_passes.framework.xla_flags import CompilerOptions
 
 NO_TF32 = "NVIDIA_TF32_OVERRIDE=0 asks for full precision in f32 products, which fusing would lose"
@@ -23,6 +23,19 @@ _ASSUMED_CAPABILITY = 90
 _NO_TRITON = "triton_gemm=false"
 _CUDA = re.compile(r"cuda(?::sm_(\d{2,3})[af]?)?((?:,[^,]*)*)")
 _CUDNN = re.compile(r"cudnn=(\d{1,3})\.(\d{1,3})(?:\.(\d{1,3}))?")
+
+
+@dataclass
+class Trials:
+    """Belongs to one module, through all the runs of a pipeline on it."""
+
+    refusal: Callable[[Any], str | None]
+    """Why the form of call in a `Sample` can't be used, if it can't."""
+    not_to_raise: dict[Hashable, str] = field(default_factory=dict)
+    """What a lowering declined although the recognizer could not foresee it, with the reason.
+
+    The pipeline then runs again, and the recognizer leaves these alone.
+    """
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,11 @@ class Target:
     @property
     def is_cuda(self) -> bool:
         return self.platform == "cuda"
+
+    @property
+    def rates(self) -> Rates | None:
+        """For the cost model. None for `portable`, which is no particular device."""
+        return gpu_rates(self.capability) if self.is_cuda else CPU if self.is_cpu else None
 
     @property
     def compiler_options(self) -> CompilerOptions:

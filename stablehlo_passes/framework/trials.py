@@ -3,15 +3,12 @@
 A lowering describes the form as a `Sample`. `runtime/first_use/` does the trying.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.types import Array, DType
-
-if TYPE_CHECKING:
-    from stablehlo_passes.framework.target import Target
 
 
 class Poisoned(NamedTuple):
@@ -30,7 +27,7 @@ class Sample(Hashable, Protocol):
     def dtype(self) -> DType:
         """The type to which the kernel rounds."""
 
-    def obstacles(self, target: "Target") -> list[str]:
+    def obstacles(self, target: Target) -> list[str]:
         """Why no lowering would emit this form for the target."""
 
     def arguments(self) -> list[Array]:
@@ -39,18 +36,5 @@ class Sample(Hashable, Protocol):
     def poisoned(self) -> Iterable[Poisoned]:
         """The faults in its arguments that programs rely on the calls to show."""
 
-    def emit(self, builder: Builder, target: "Target", *arguments: Value) -> Sequence[Value]:
+    def emit(self, builder: Builder, target: Target, *arguments: Value) -> Sequence[Value]:
         """Builds the calls, and gives the results to compare."""
-
-
-@dataclass
-class Trials:
-    """Belongs to one module, through all the runs of a pipeline on it."""
-
-    refusal: Callable[[Sample], str | None]
-    """Why that form of call can't be used, if it can't."""
-    not_to_raise: dict[Hashable, str] = field(default_factory=dict)
-    """What a lowering declined although the recognizer could not foresee it, with the reason.
-
-    The pipeline then runs again, and the recognizer leaves these alone.
-    """

@@ -8,6 +8,8 @@ OWN_PREFIX = "stablehlo_passes."
 
 OWN_REGION = f"{OWN_PREFIX}generated"
 """Marks a loop or a conditional that a pass wrote out, and that no recognizer may raise again."""
+CHUNKED = f"{OWN_PREFIX}chunked"
+"""Marks the matmul of a chunk of rows, which is not to be split again."""
 
 _GENERATED_OPS = ("stablehlo.if", "stablehlo.while")
 _COLLECTIVE_NAMES = """

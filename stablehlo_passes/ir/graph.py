@@ -134,7 +134,7 @@ class Value:
 class Op:
     """Any op. A subclass that lists `names` is the typed view of the ops with those names."""
 
-    __slots__ = ("has_regions", "module", "name", "raw", "results")
+    __slots__ = ("has_regions", "module", "name", "raw", "results", "short_name")
     views: ClassVar[dict[str, type["Op"]]] = {}
 
     def __init_subclass__(cls, names: tuple[str, ...] = ()) -> None:
@@ -144,6 +144,8 @@ class Op:
         self.module = module
         self.raw = raw
         self.name = name
+        self.short_name = name.removeprefix("stablehlo.")
+        """The name without its dialect, if that is StableHLO."""
         self.has_regions = len(raw.regions) > 0
         self.results = tuple(
             Value(module, result, self, index) for index, result in enumerate(raw.results)
@@ -151,11 +153,6 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
-
-    @property
-    def short_name(self) -> str:
-        """The name without its dialect, if that is StableHLO."""
-        return self.name.removeprefix("stablehlo.")
 
     @property
     def is_erased(self) -> bool:

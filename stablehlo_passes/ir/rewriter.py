@@ -1,7 +1,8 @@
 """The one owner of every change to existing ops, and of every erase."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from jaxlib.mlir import ir as mlir
@@ -99,11 +100,20 @@ class Rewriter(Builder):
         created, self.created = self.created, []
         self.erase_if_dead(created)
 
-    def roll_back(self) -> None:
+    def roll_back(self, kept: int = 0) -> None:
         """Erase the ops made since the last commit. Nothing may have been replaced with them."""
-        while self.created:
+        while len(self.created) > kept:
             if not (op := self.created.pop()).is_erased:
                 self.erase(op)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """What is built inside is erased again, as after pricing it."""
+        kept = len(self.created)
+        try:
+            yield
+        finally:
+            self.roll_back(kept)
 
     def inline(self, call: Call, callee: Function) -> None:
         # XLA sees `unreduced` through a call, so here even a partial sum may be replaced.

@@ -36,8 +36,8 @@ def sole_reader(value: Value) -> Op | None:
     return user
 
 
-def lost_by(replacements: Mapping[Value, Value], built: Iterable[Op]) -> list[str]:
-    """The `reasons` of the ops that nothing will use after these replacements.
+def dying(replacements: Mapping[Value, Value], built: Iterable[Op]) -> list[Op]:
+    """The ops that nothing will use after these replacements.
 
     `built` are the rewrite's new ops, of which some may be unused too.
     """
@@ -55,7 +55,7 @@ def lost_by(replacements: Mapping[Value, Value], built: Iterable[Op]) -> list[st
             dead[op] = None
             dead_uses.update(op.operands)
             pending += (operand.producer for operand in op.operands)
-    return reasons(dead)
+    return list(dead)
 
 
 def between(inputs: Container[Value | None], results: Iterable[Value]) -> list[str]:

@@ -10,98 +10,54 @@ In that order a 1x1 convolution is a matrix product, for which XLA:CPU's kernels
 if there are many channels.
 """
 
-import math
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import (
-    CONTROL_FLOW,
     channels_last,
     runs_as_plain_loops_on_cpu,
 )
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.passes import Gain, PassContext, option
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Builder, Value
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Dims, DotDims
-from stablehlo_passes.ir.types import BF16, F32, HALF_TYPES
-
-# The library multiplies tiles of channels, and for fewer than these plain loops are as fast, or up
-# to 25 times faster. Measured with jax 0.10.2 and 0.11.2 on an AMD EPYC.
-_LEAST_CHANNEL_PAIRS = 16
-_LEAST_CHANNEL_PAIRS_OTHERWISE = 256
-"""In three dimensions, and for types such as f64, the kernels are slower."""
-_LEAST_TERMS_IN_A_SUM = 24
-_LEAST_WEIGHTS = 288
-_LEAST_MULTIPLICATIONS = 1 << 16
-_LEAST_MATMUL_INPUTS = 128
-"""From here a matrix product measured 1.2 to 1.8 times faster. With fewer channels it can lose."""
+from stablehlo_passes.ir.types import BF16, F32
 
 
 @dataclass(frozen=True)
-class CanonicalizeConvolutions(Pass):
+class CanonicalizeConvolutions(Rule[Convolution]):
     """Bring the input, kernel and output of convolutions to NHWC, HWIO and NHWC."""
 
     name = "canonicalize-convolutions"
-    gain = Gain(
-        "{count} convolution{s} given a faster form",
-        minor="order$",
-        inevitable="as fast",
-    )
+    gain = Gain("{count} convolution{s} given a faster form")
     exact = True
-    tuned_by = Tuning()
+    root = Convolution
 
-    only_profitable: bool = option(
-        False, "only for a CPU, in loops and branches, and with enough channels for its kernels"
-    )
     pointwise_as_matmul: bool = option(
         False, "write a 1x1 convolution in f32 as a matrix product, also outside loops"
     )
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        has_loops = bool(survey.named(*CONTROL_FLOW))
-        return any(
-            self._is_for_matmul(op) or (has_loops and op.dims != channels_last(op))
-            for op in survey.products
-            if isinstance(op, Convolution)
+    def is_candidate(self, op: Convolution) -> bool:
+        return op.dims != channels_last(op) or self._is_for_matmul(op)
+
+    def rewrite(self, op: Convolution, context: PassContext) -> Rewrite | None:
+        as_matmul = self._is_for_matmul(op) and not _may_split_channels(op, context.shardings)
+        is_slow = context.target.is_cpu and runs_as_plain_loops_on_cpu(op)
+        # Anywhere else XLA changes the order itself.
+        if not (as_matmul or is_slow) and (self.only_profitable or op.dims == channels_last(op)):
+            return None
+        op.require_no_wall()
+        needs_guard = cpu_borders.needs_guard(op, context)
+        result = _rewritten(context.rewriter, op, as_matmul, is_slow, needs_guard)
+        return Rewrite(
+            _description(as_matmul, is_slow), result, is_clean_up=not (as_matmul or is_slow)
         )
 
     def _is_for_matmul(self, conv: Convolution) -> bool:
-        if not (self.pointwise_as_matmul and conv.is_static and conv.is_pointwise):
-            return False
-        is_f32 = all(x.dtype == F32 for x in (*conv.operands, conv.result))
-        return is_f32 and (not self.only_profitable or _is_faster_as_matmul(conv))
-
-    def run(self, context: PassContext) -> None:
-        # Shardings are known only for the original values, so every decision comes first.
-        shardings, target = Shardings(context.module), context.target
-        values = ConstantValues(given=context.module.frozen_arguments)
-        chosen = []
-        for op in ops_outside_own_decompositions(context.module):
-            if not isinstance(op, Convolution):
-                continue
-            as_matmul = self._is_for_matmul(op) and not _may_split_channels(op, shardings)
-            is_slow = target.is_cpu and runs_as_plain_loops_on_cpu(op)
-            if as_matmul or is_slow or (op.dims != channels_last(op) and not self.only_profitable):
-                with context.attempt(op):
-                    op.require_no_wall()
-                    if self.only_profitable and not _fills_the_kernel(op):
-                        raise Declined(
-                            "the convolution is so small that it is as fast in its own layout"
-                        )
-                    needs_guard = cpu_borders.needs_guard(op, target, shardings, values)
-                    chosen.append((op, as_matmul, is_slow, needs_guard))
-        for op, as_matmul, is_slow, needs_guard in chosen:
-            if not op.is_erased:
-                with context.attempt(op):
-                    source, b = op.source, context.rewriter
-                    b.replace(op, _rewritten(b, op, as_matmul, is_slow, needs_guard))
-                    context.rewritten(_description(as_matmul, is_slow), source)
+        is_pointwise = self.pointwise_as_matmul and conv.is_static and conv.is_pointwise
+        return is_pointwise and all(x.dtype == F32 for x in (*conv.operands, conv.result))
 
 
 def _rewritten(
@@ -148,25 +104,3 @@ def _may_split_channels(conv: Convolution, shardings: Shardings) -> bool:
         return any(shardings.summed_and_kept_axes(conv)[0])
     except Declined:  # The shardings are unknown.
         return True
-
-
-def _is_faster_as_matmul(conv: Convolution) -> bool:
-    """With channels first, the transposes around the product take most of the gain."""
-    dims, last = conv.dims, conv.lhs.rank - 1
-    is_wide = conv.rhs.shape[dims.kernel_input] >= _LEAST_MATMUL_INPUTS
-    has_pixels = any(conv.lhs.shape[dim] > 1 for dim in dims.input_spatial)
-    is_channels_last = dims.input_feature == dims.output_feature == last
-    return is_channels_last and is_wide and has_pixels and _fills_the_kernel(conv)
-
-
-def _fills_the_kernel(conv: Convolution) -> bool:
-    dims, kernel = conv.dims, conv.rhs.shape
-    inputs, outputs = kernel[dims.kernel_input], kernel[dims.kernel_output] // conv.feature_groups
-    terms = inputs * math.prod(conv.taps)
-    is_usual = len(conv.taps) < 3 and conv.lhs.dtype in (F32, *HALF_TYPES)
-    return (
-        inputs * outputs >= (_LEAST_CHANNEL_PAIRS if is_usual else _LEAST_CHANNEL_PAIRS_OTHERWISE)
-        and terms >= _LEAST_TERMS_IN_A_SUM
-        and terms * outputs >= _LEAST_WEIGHTS
-        and terms * conv.result.type.size >= _LEAST_MULTIPLICATIONS
-    )

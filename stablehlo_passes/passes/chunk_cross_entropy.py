@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
 from stablehlo_passes.composites import cross_entropy
-from stablehlo_passes.framework.passes import Pass, PassContext, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Pass, PassContext, option
 from stablehlo_passes.ir.ops import Composite
 
 

@@ -8,8 +8,7 @@ calls.
 from dataclasses import dataclass
 
 from stablehlo_passes.backends.cudnn.attention.lowering import AttentionOnCudnn
-from stablehlo_passes.framework.passes import Pass, PassContext
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Pass, PassContext
 
 
 @dataclass(frozen=True)

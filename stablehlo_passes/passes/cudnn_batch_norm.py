@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.backends.cudnn.batch_norm.lowering import BatchNormOnCudnn
 from stablehlo_passes.composites.batch_norm import BatchNorm
-from stablehlo_passes.framework.passes import Pass, PassContext, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Pass, PassContext, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
 
 

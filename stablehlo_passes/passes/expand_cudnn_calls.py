@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.backends.lowerings import EXPANSIONS
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import OpPass, PassContext
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, OpPass, PassContext
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import CustomCall
 

@@ -6,63 +6,46 @@ The gate is computed from all of x, so applying it takes one more pass over x. E
 own small matrix instead, and a batched product reads x as it is.
 """
 
-import math
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeGuard
 
-from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Builder, Op, Value, traits, walls
+from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
+from stablehlo_passes.framework.passes import Gain, PassContext
+from stablehlo_passes.framework.rule import Rewrite, Rule
+from stablehlo_passes.ir import Builder, Op, Value, walls
 from stablehlo_passes.ir.ops import Broadcast, Convert, Convolution, DotDims
 from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.types import BF16, F32, long_axes
 
-_PIXELS_PER_OUTPUT = 4
-"""With fewer, the images' matrices are not much smaller than the images."""
-
 
 @dataclass(frozen=True)
-class FoldGates(Pass):
+class FoldGates(Rule[Convolution]):
     """Fold a gate for each image and channel into the weights of a 1x1 convolution."""
 
     name = "fold-gates"
-    gain = Gain("{count} gate{s} folded into weights", inevitable="to pay|underflow")
+    gain = Gain("{count} gate{s} folded into weights")
     exact = False
-    tuned_by = Tuning()
+    root = Convolution
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        gated = survey.downstream(
-            survey.named("multiply"), lambda op: op.short_name in (*traits.VIEWS, "convert")
-        )
-        convolutions = (op for op in survey.products if isinstance(op, Convolution))
-        return any(
-            op.lhs in gated and op.is_static and math.prod(op.taps) == 1 for op in convolutions
-        )
+    def is_candidate(self, op: Convolution) -> bool:
+        return op.is_static and op.is_pointwise
 
-    def run(self, context: PassContext) -> None:
-        require = partial(_require_support, shardings=Shardings(context.module))
-        for op in context.each_supported(_is_gated, require):
-            if gated := _gated_input(op):
-                with context.attempt(op):
-                    context.rewritten(f"folded a gate on {op.lhs.type} into weights", op.source)
-                    context.rewriter.replace(op, _batched_product(context.rewriter, op, *gated))
-
-
-def _is_gated(op: Op) -> TypeGuard[Convolution]:
-    return isinstance(op, Convolution) and op.is_static and _gated_input(op) is not None
+    def rewrite(self, op: Convolution, context: PassContext) -> Rewrite | None:
+        if not (gated := _gated_input(op)):
+            return None
+        decline_if_any(walls.between({*gated, op.rhs}, op.results))
+        if {x.dtype for x in (*op.operands, op.result)} not in ({BF16}, {F32}):
+            text = "a small gate could make the weights underflow in their type"
+            raise Declined(Reason(text, Cause.INHERENT))
+        splits = context.shardings.splits
+        if splits(op.rhs, range(op.rhs.rank)) or splits(op.lhs, [op.dims.input_feature]):
+            raise Declined("the weights or the channels are sharded")
+        folded = _batched_product(context.rewriter, op, *gated)
+        return Rewrite(f"folded a gate on {op.lhs.type} into weights", folded)
 
 
 def _gated_input(conv: Convolution) -> tuple[Value, Value] | None:
-    """The input and its gate, if the convolution is a plain product that alone reads them."""
-    dims = conv.dims
-    if not conv.is_pointwise:
-        return None
-    multiply = _read_only_by(conv)
+    """The input and its gate, if nothing but the convolution reads their product."""
+    dims, multiply = conv.dims, _read_only_by(conv)
     # Under mixed precision the gate is applied in f32, and its result is rounded.
     if isinstance(multiply, Convert) and has_type(multiply.operand, F32):
         multiply = _read_only_by(multiply)
@@ -83,20 +66,6 @@ def _read_only_by(reader: Op) -> Op | None:
     """What makes the first operand, unless another op reads that too."""
     source = walls.before_annotations(reader.operand)
     return source.producer if walls.sole_reader(source) is reader else None
-
-
-def _require_support(conv: Convolution, shardings: Shardings) -> None:
-    dims = conv.dims
-    decline_if_any(walls.between({*(_gated_input(conv) or ()), conv.rhs}, conv.results))
-    if {x.dtype for x in (*conv.operands, conv.result)} not in ({BF16}, {F32}):
-        raise Declined("a small gate could make the weights underflow in their type")
-    pixels = math.prod(conv.lhs.shape[dim] for dim in dims.input_spatial)
-    if pixels < _PIXELS_PER_OUTPUT * conv.rhs.shape[dims.kernel_output]:
-        raise Declined("the image is too small for weights of its own to pay")
-    if shardings.splits(conv.rhs, range(conv.rhs.rank)) or shardings.splits(
-        conv.lhs, [dims.input_feature]
-    ):
-        raise Declined("the weights or the channels are sharded")
 
 
 def _batched_product(b: Builder, conv: Convolution, x: Value, gate: Value) -> Value:

@@ -15,15 +15,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from stablehlo_passes.analysis.axes import AxisPool, Labelled, Layout
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target
+from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
+from stablehlo_passes.framework.passes import Gain, PassContext, option
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Builder, Value, walls
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Broadcast, Dot, DotDims, Reshape
 from stablehlo_passes.ir.types import F32, F64, I32, is_float
 from stablehlo_passes.recognition.placement import Placement, sharded_axes
@@ -33,37 +30,26 @@ _MOST_COLUMNS = 128
 
 
 @dataclass(frozen=True)
-class ReadCacheInPlace(Pass):
+class ReadCacheInPlace(Rule[Dot]):
     """Let decoding's products read a cache of keys or values with no transposed copy."""
 
     name = "read-cache-in-place"
-    gain = Gain("{count} cache{s} read in place", inevitable="not of floats")
+    gain = Gain("{count} cache{s} read in place")
     exact = False
-    tuned_by = Tuning()
+    root = Dot
 
     min_bytes: int = option(0, "leave smaller caches alone", minimum=0)
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        batched = (op for op in survey.products if isinstance(op, Dot) and op.dims.lhs_batch)
-        sizes = (x.type.nbytes for op in batched if op.is_static for x in op.operands)
-        return any(size >= self.min_bytes for size in sizes)
+    def is_candidate(self, op: Dot) -> bool:
+        return op.is_static and bool(op.dims.lhs_batch)
 
-    def run(self, context: PassContext) -> None:
-        # Shardings are known only for the original values, so every decision comes first.
-        shardings, chosen = Shardings(context.module), []
-        for op in ops_outside_own_decompositions(context.module):
-            read = _Read.of(op) if isinstance(op, Dot) and op.is_static else None
-            if read and read.cache.type.nbytes >= self.min_bytes * context.module.partitions:
-                with context.attempt(op):
-                    read.require_support(shardings)
-                    chosen.append((read, read.placement(shardings)))
-        for read, placement in chosen:
-            if not read.op.is_erased:
-                with context.attempt(read.op):
-                    context.rewritten(
-                        f"reads a cache of {read.cache.type} in place", read.op.source
-                    )
-                    context.rewriter.replace(read.op, read.build(context.rewriter, placement))
+    def rewrite(self, op: Dot, context: PassContext) -> Rewrite | None:
+        read = _Read.of(op)
+        if not read or read.cache.type.nbytes < self.min_bytes * context.module.partitions:
+            return None
+        read.require_support(context.shardings)
+        result = read.build(context.rewriter, read.placement(context.shardings))
+        return Rewrite(f"reads a cache of {read.cache.type} in place", result)
 
 
 @dataclass(frozen=True)
@@ -104,12 +90,10 @@ class _Read:
 
     def require_support(self, shardings: Shardings) -> None:
         large = self.op.operands[self.position]
-        if reasons := walls.between(
-            {self.cache, self.op.operands[1 - self.position]}, self.op.results
-        ):
-            raise Declined(reasons[0])
+        small = self.op.operands[1 - self.position]
+        decline_if_any(walls.between({self.cache, small}, self.op.results)[:1])
         if not all(is_float(x.dtype) for x in (*self.op.operands, self.op.result)):
-            raise Declined("the product is not of floats")
+            raise Declined(Reason("the product is not of floats", Cause.INHERENT))
         if any(shardings.splits(x, range(large.rank)[-3:]) for x in (large, self.cache)):
             raise Declined(
                 "its heads, positions or depth are sharded, so this would add communication"

@@ -20,14 +20,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.poles import is_kept_from_zero
 from stablehlo_passes.analysis.stages import RECOMPUTES, recomputes, stage_of, stages_of
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
@@ -45,7 +42,7 @@ class RecomputeActivations(Pass):
     """Save only an activation function's input for the backward pass, and recompute the rest."""
 
     name = "recompute-activations"
-    gain = Gain("{count} activation{s} recomputed instead of stored")
+    gain = Gain("{count} activation{s} recomputed instead of stored", saves="memory")
     exact = True
     tuned_by = Tuning([{"recompute_outputs": True}])
 
@@ -53,11 +50,6 @@ class RecomputeActivations(Pass):
         False, "recompute what functions and norms give to products too: less memory, more time"
     )
     min_elements: int = option(0, "leave smaller tensors alone", minimum=0)
-
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        """`chlo.erf` and its like may be composites until `simplify` has run."""
-        ops = (op for op in survey.named(*_COSTLY, "composite") if op.is_static)
-        return bool(survey.products) and any(op.result.type.size >= self.min_elements for op in ops)
 
     def run(self, context: PassContext) -> None:
         simplify_once(context.rewriter)

@@ -14,12 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.rows import counts, index_components
 from stablehlo_passes.errors import decline_if_any
-from stablehlo_passes.framework.passes import Pass, PassContext
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target
+from stablehlo_passes.framework.passes import Gain, PassContext
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.ops import Scatter
 from stablehlo_passes.ir.sharding import only_places, unconstrained
@@ -27,32 +25,31 @@ from stablehlo_passes.ir.types import I32
 
 
 @dataclass(frozen=True)
-class ScatterToSelect(Pass):
+class ScatterToSelect(Rule[Scatter]):
     """Turn a scatter of one element into each row of a constant into a select, which XLA fuses."""
 
     name = "scatter-to-select"
     gain = Gain("{count} scatter{s} made fusable")
     exact = True
+    root = Scatter
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        return any(survey.may_be_constant(op.operand) for op in survey.named("scatter"))
+    def is_candidate(self, op: Scatter) -> bool:
+        """Each update must be one element, unlike the rows of an embedding's gradient."""
+        if len(op.results) != 1 or not _only_adds(op):
+            return False
+        return not op.is_static or all(op.operands[2].shape[dim] == 1 for dim in op.dims.window)
 
-    def run(self, context: PassContext) -> None:
+    def rewrite(self, op: Scatter, context: PassContext) -> Rewrite | None:
+        if not op.is_static and not op.dims.operand_batch:
+            return None
+        op.require_static()
         constants = ConstantValues(through_walls=True)
-        for op in context.module.find(Scatter):
-            if op.is_erased or len(op.results) != 1 or not _only_adds(op):
-                continue
-            with context.attempt(op):
-                if not op.is_static:
-                    if op.dims.operand_batch:
-                        op.require_static()
-                    continue
-                # Into anything but a constant, a scatter works in place and touches far less.
-                if constants.splat(op.operand) is None or not (rows := _rows_of(op, constants)):
-                    continue
-                decline_if_any(walls.between({rows.picks, op.operands[2]}, op.results))
-                context.rewritten(f"a select makes the {op.result.type} rows", op.source)
-                context.rewriter.replace(op, _as_select(op, rows, context.rewriter))
+        # Into anything but a constant, a scatter works in place and touches far less.
+        if constants.splat(op.operand) is None or not (rows := _rows_of(op, constants)):
+            return None
+        decline_if_any(walls.between({rows.picks, op.operands[2]}, op.results))
+        selected = _as_select(op, rows, context.rewriter)
+        return Rewrite(f"a select makes the {op.result.type} rows", selected)
 
 
 def _only_adds(op: Scatter) -> bool:

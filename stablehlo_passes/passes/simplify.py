@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework.passes import Pass, PassContext
-from stablehlo_passes.framework.reporting.gains import CLEAN_UP
 from stablehlo_passes.framework.simplification.simplifier import Simplifier
-from stablehlo_passes.framework.target import Target
 
 
 @dataclass(frozen=True)
@@ -14,11 +11,8 @@ class Simplify(Pass):
     """Inline calls, cancel and merge shape ops, and remove duplicates and dead code."""
 
     name = "simplify"
-    gain = CLEAN_UP
+    is_clean_up = True
     exact = True
-
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        return False
 
     def run(self, context: PassContext) -> None:
         simplifier = Simplifier(context.rewriter, reorder=True)

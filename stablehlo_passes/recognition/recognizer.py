@@ -25,7 +25,10 @@ class Search:
 
     context: PassContext
     constants: ConstantValues
-    shardings: Shardings
+
+    @property
+    def shardings(self) -> Shardings:
+        return self.context.shardings
 
 
 class NearMiss(Declined):
@@ -46,7 +49,7 @@ class Recognizer(Pass, Generic[GuessT, MatchT]):
     anchors: ClassVar[tuple[str, ...]]
     """The short names of the ops at which to look. Choose ops that are rare elsewhere."""
     kind: ClassVar[str | None] = None
-    """The kind of composite that it emits, if `backends/lowerings.py` has lowerings for that."""
+    """The kind of composite that it emits, if a `Lowering` takes that."""
     reads_constants_through_walls: ClassVar[bool] = False
     """If so, `match` must decline for those walls, and it can name them exactly."""
 
@@ -65,7 +68,7 @@ class Recognizer(Pass, Generic[GuessT, MatchT]):
     def run(self, context: PassContext) -> None:
         simplify(context.rewriter)
         constants = ConstantValues(through_walls=self.reads_constants_through_walls)
-        self.visit_anchors(Search(context, constants, Shardings(context.module)))
+        self.visit_anchors(Search(context, constants))
         simplify(context.rewriter)  # So that a second run changes nothing.
 
     def visit_anchors(self, search: Search) -> None:
@@ -80,7 +83,7 @@ class Recognizer(Pass, Generic[GuessT, MatchT]):
         source = located.source
 
         def replace(match: MatchT) -> None:
-            replacement = Replacement(context.rewriter, located)
+            replacement = Replacement(context, located)
             descriptions = self.emit(match, replacement)
             replacement.apply()
             for description in descriptions:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from stablehlo_passes.analysis.axes import Labelled, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.errors import decline_if_any
-from stablehlo_passes.ir import Builder, Op, Rewriter, Value, walls
+from stablehlo_passes.framework.passes import PassContext
+from stablehlo_passes.ir import Builder, Op, Value, walls
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.ir.types import F32, F64
@@ -15,8 +16,9 @@ from stablehlo_passes.ir.types import F32, F64
 class Replacement:
     """No op of the module is touched until `apply`, so a recognizer may decline up to then."""
 
-    def __init__(self, rewriter: Rewriter, anchor: Op) -> None:
+    def __init__(self, context: PassContext, anchor: Op) -> None:
         """The new ops take the anchor's location."""
+        self.context, rewriter = context, context.rewriter
         self.builder: Builder = rewriter
         self.b = LabelledBuilder(rewriter)
         self.values: dict[Value, Value] = {}
@@ -48,7 +50,7 @@ class Replacement:
 
     def apply(self) -> None:
         # What cancels in a term, such as a softmax's shift, is dropped without being looked at.
-        decline_if_any(walls.lost_by(self.values, self._rewriter.created))
+        decline_if_any(walls.reasons(walls.dying(self.values, self._rewriter.created)))
         for ops, until in self._moves:
             self._rewriter.move_before(ops, until)
         self._rewriter.replace_values(self.values)

@@ -10,9 +10,9 @@ import jax
 from stablehlo_passes.framework.report import Entry, Report
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module
-from stablehlo_passes.pipelines import run_on_a_copy
 from stablehlo_passes.runtime import primitive, progress
 from stablehlo_passes.runtime.for_cpu import adapt_for
+from stablehlo_passes.runtime.session import Session
 
 
 class Bisection:
@@ -57,7 +57,8 @@ class _PartlyRewritten:
         self.rewrites: list[Entry] = []
 
         def transform(copy_module: Callable[[], Module], site: primitive.Site) -> Module:
-            module, report = run_on_a_copy(copy_module, pipeline, Target.parse(target), count)
+            session = Session(pipeline, Target.parse(target), max_rewrites=count, estimates=False)
+            module, report = session.rewrite(copy_module)
             adapt_for(site.platforms, module)
             self.rewrites = report.rewrites()
             return module

@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stablehlo_passes import pipelines
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import DeviceError, Error, RequirementError
 from stablehlo_passes.framework import xla_flags
 from stablehlo_passes.framework.report import Entry, Report
-from stablehlo_passes.framework.reporting.verdict import WHOLE_PROGRAM
+from stablehlo_passes.framework.reporting.entries import WHOLE_PROGRAM
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.ir import Module
-from stablehlo_passes.pipelines import PASSES, run_on_a_copy, run_pipeline
+from stablehlo_passes.pipelines import PASSES, run_pipeline
 from stablehlo_passes.runtime.first_use.guard import Guard
 from stablehlo_passes.runtime.for_cpu import adapt_for
 from stablehlo_passes.runtime.primitive import Forward, Site
-from stablehlo_passes.runtime.suggestions import suggestion
+from stablehlo_passes.runtime.session import Session
 from stablehlo_passes.runtime.tuning.tuner import Setup, Tuned, tune
 
 LATEST_REPORTS: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
@@ -49,7 +48,7 @@ class Policy:
         self.compiler_options = compiler_options
         self.trial = trial
         self.reports: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
-        """By the `ir.Module` of the lowering."""
+        """By the `ir.Module` of the lowering, which is all that JAX gives back from one."""
         self._warned: set[str] = set()
 
         # Nothing here may start JAX's devices: a decorator can run before jax.distributed does.
@@ -70,6 +69,12 @@ class Policy:
 
     def rewrite(self, copy_module: Callable[[], Module], site: Site) -> Module | None:
         """A `Transform` that leaves cuDNN calls in the module, whatever the platform."""
+        return self.outcome(copy_module, site)[0]
+
+    def outcome(
+        self, copy_module: Callable[[], Module], site: Site
+    ) -> tuple[Module | None, Report]:
+        """No module if a pass has failed, and the original is to run."""
         target = self.target_for(site)
         guard = Guard(target, site.platforms, site.device, on=self.trial)
         module: Module | None
@@ -80,12 +85,12 @@ class Policy:
                 setup = Setup(self.pipeline, guard.target, self.require, given, site.is_program)
                 tuned = tune(copy_module, setup)
             tuned_target = guard.target.under(tuned.compiler_options)
-            module, report = run_on_a_copy(copy_module, tuned.pipeline, tuned_target)
+            module, report = Session(tuned.pipeline, tuned_target, self.require).rewrite(
+                copy_module
+            )
             if tuned.compiler_options:
                 module.set_attribute(xla_flags.CHOSEN_OPTIONS, tuned.compiler_options)
             report.entries += tuned.entries
-            steps = pipelines.parse(self.pipeline, target)
-            report.suggestion = suggestion(Dataflow(module), steps, target, copy_module)
         except Error as error:
             if not self.fallback or isinstance(error, DeviceError):
                 raise
@@ -96,7 +101,7 @@ class Policy:
             self.enforce_requirements(report)
         if isinstance(site.part, Forward) and "split" not in self._warned:
             self._warn_of_split(report, site.part, site.platforms, guard.target)
-        return module
+        return module, report
 
     def rewrite_to_run(self, copy_module: Callable[[], Module], site: Site) -> Module | None:
         """A `Transform` that expands the cuDNN calls where there is no cuDNN."""
@@ -113,7 +118,7 @@ class Policy:
 
     def not_rewritten(self, reason: str, target: Target) -> Report:
         entry = Entry(WHOLE_PROGRAM, "declined", f"running as jax.jit would, since {reason}")
-        return Report(self.pipeline, str(target), [entry])
+        return Report(self.pipeline, str(target), [entry], estimated_speed_up=1.0)
 
     def enforce_requirements(self, report: Report) -> None:
         for name in self.require:

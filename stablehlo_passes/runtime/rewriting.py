@@ -5,13 +5,11 @@ from typing import Any
 
 from jax.export import Exported
 
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import InputError
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.io import writing
-from stablehlo_passes.pipelines import parse, run_pipeline
 from stablehlo_passes.runtime.loading import Loaded, load
-from stablehlo_passes.runtime.suggestions import suggestion
+from stablehlo_passes.runtime.session import Session
 
 
 class Rewritten:
@@ -46,8 +44,6 @@ def rewrite(module: Any, pipeline: str = "default", *, target: str | None = None
     Equinox, or an `Exported`, serialized or not.
     """
     loaded = load(module)
-    resolved = loaded.target(target)
-    report = run_pipeline(loaded.module, pipeline, resolved)
-    survey, steps = Dataflow(loaded.module), parse(pipeline, resolved)
-    report.suggestion = suggestion(survey, steps, resolved, lambda: load(module).module)
+    session = Session(pipeline, loaded.target(target))
+    report = session.rewrite(lambda: load(module).module, loaded.module).report
     return Rewritten(loaded, report)

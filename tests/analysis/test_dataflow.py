@@ -9,7 +9,6 @@ import pytest
 
 from stablehlo_passes import Error, pipelines
 from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.framework.reporting import gains
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
 from tests.support import lower
@@ -19,8 +18,8 @@ LIT_FILES = sorted((Path(__file__).parents[2] / "lit_tests").glob("*/*.mlir"))
 
 
 def hopeful(module, pipeline):
-    survey = Dataflow(module)
-    return {step.name for step in pipelines.parse(pipeline, H100) if step.may_gain(survey, H100)}
+    flow = Dataflow(module)
+    return {step.name for step in pipelines.parse(pipeline, H100) if step.may_gain(flow)}
 
 
 @pytest.mark.parametrize("pipeline", ["default", pytest.param("mixed", marks=pytest.mark.slow)])
@@ -36,7 +35,7 @@ def test_no_lit_case_that_is_ruled_out_gains(pipeline):
             except Error:  # Some cases are malformed on purpose.
                 continue
             ruled_out += 1
-            assert all(map(gains.is_negligible, rewrites)), (path, rewrites)
+            assert all(entry.is_clean_up for entry in rewrites), (path, rewrites)
     assert ruled_out
 
 

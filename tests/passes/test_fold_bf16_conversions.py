@@ -4,8 +4,8 @@ from jax import lax
 
 import stablehlo_passes as shp
 from stablehlo_passes.extend import Bf16Support, FoldBf16Conversions
+from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.report import Report
-from stablehlo_passes.framework.running import run_pass
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir.types import BF16
@@ -87,7 +87,8 @@ def test_a_back_end_can_replace_the_description(results, mixed, narrow, converts
             return Bf16Support(*(frozenset(["dot_general"] * has) for has in (1, results, mixed)))
 
     module = reading.read(widened(lax.dot, narrow))
-    run_pass(module, ForAnotherBackEnd(), Target("cpu"), Report("", "cpu"))
+    step = ForAnotherBackEnd()
+    step.run(PassContext(module, Target("cpu"), Report("", "cpu"), step))
     assert writing.to_text(module).count("stablehlo.convert") == converts
 
 

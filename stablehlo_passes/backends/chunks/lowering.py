@@ -1,18 +1,19 @@
 """Lowers the cross-entropy composite to a loop over chunks of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends.chunks import profit
-from stablehlo_passes.backends.chunks.splitting import Splitting
-from stablehlo_passes.backends.lowering import Lowering
+from stablehlo_passes.backends.chunks.splitting import Splitting, sharded_tokens
 from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.lowering import Lowering
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Op, walls
+from stablehlo_passes.ir import Op, Value, walls
 from stablehlo_passes.ir.ops import Composite
+from stablehlo_passes.ir.sharding import shard_count
 
 Form = tuple[Logits, Shardings]
 
@@ -20,7 +21,7 @@ _FEWEST_CHUNKS = 4
 _TOKENS_IN_A_CHUNK = 2048
 
 
-class CrossEntropyInChunks(Lowering[Form]):
+class CrossEntropyInChunks(Lowering[Form], kind="cross_entropy"):
     pass_name = "chunk-cross-entropy"
 
     def __init__(self, context: PassContext, chunks: int = 0) -> None:
@@ -34,11 +35,12 @@ class CrossEntropyInChunks(Lowering[Form]):
         try:
             Splitting.of(logits, _FEWEST_CHUNKS, shardings)
         except Declined as reason:
-            yield str(reason)
+            yield from reason.reasons
 
     @classmethod
-    def obstacles_to_a_gain(cls, form: Form, target: Target) -> list[str]:
-        return [*cls.obstacles(form, target)] or [*profit.obstacles(*form, _chunks_for(*form))]
+    def require_gain(cls, form: Form, values: Mapping[Value, Value], context: PassContext) -> None:
+        if not context.is_required:
+            profit.require_gain(Splitting.of(form[0], _chunks_for(*form), form[1]), context)
 
     def composites(self) -> Sequence[Op]:
         """Inlines them all first, since their ops' constants and shardings come from outside."""
@@ -60,4 +62,5 @@ class CrossEntropyInChunks(Lowering[Form]):
 
 
 def _chunks_for(logits: Logits, shardings: Shardings) -> int:
-    return max(_FEWEST_CHUNKS, profit.local_tokens(logits, shardings) // _TOKENS_IN_A_CHUNK)
+    axes = [axis for each in sharded_tokens(logits, shardings)[1].values() for axis in each]
+    return max(_FEWEST_CHUNKS, logits.tokens // shard_count(axes) // _TOKENS_IN_A_CHUNK)

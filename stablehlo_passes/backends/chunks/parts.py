@@ -6,12 +6,9 @@ from typing import Any
 
 from stablehlo_passes.analysis.rows import Part, RowPlan, Rows, Step
 from stablehlo_passes.ir import Builder, TensorType, Value, sharding
-from stablehlo_passes.ir.effects import OWN_PREFIX
+from stablehlo_passes.ir.effects import CHUNKED
 from stablehlo_passes.ir.ops import Dot, Gather, Pad, Reduce, Scatter, ShardingConstraint, Slice
 from stablehlo_passes.ir.types import F32, I32, holds
-
-CHUNKED = f"{OWN_PREFIX}chunked"
-"""Marks the product of a chunk, which is not to be split again."""
 
 
 @dataclass(frozen=True)

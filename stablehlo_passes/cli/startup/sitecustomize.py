@@ -48,11 +48,11 @@ class Run:
 
     def start(self) -> None:
         from stablehlo_passes.cli.diagnostics import print_error
-        from stablehlo_passes.cli.exec_session import Session, Settings
+        from stablehlo_passes.cli.exec_process import Recorder, Settings
         from stablehlo_passes.errors import Error
 
         try:
-            self._finish = Session(Settings(**self._settings)).finish
+            self._finish = Recorder(Settings(**self._settings)).finish
         except Error as error:
             # As an exception of `import jax`, the script might take it for a missing JAX.
             print_error(error)

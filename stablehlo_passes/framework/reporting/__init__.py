@@ -1,5 +1,5 @@
 """The parts of a `Report`.
 
-`entries` are what passes record, and `gains` what they declare about them. From both, `verdict`
-makes the opening sentences and `rows` the table, which `printing` lays out. `storage` is the JSON.
+`entries` has its data. From that, `verdict` makes the opening sentences and `rows` the table, which
+`printing` lays out. `storage` is the JSON.
 """

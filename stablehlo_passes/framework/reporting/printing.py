@@ -4,20 +4,21 @@ import html
 import itertools
 import textwrap
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from stablehlo_passes.framework.reporting.entries import Findings
 from stablehlo_passes.framework.reporting.rows import Row, omissions, rows
-
-if TYPE_CHECKING:
-    from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.reporting.verdict import verdict, with_gain
 
 COLUMNS = 100
 _INDENT = " " * 7
 _HEADINGS = ("pass", "outcome", "count", "where", "what or why")
 
 
-def as_text(report: "Report", verbose: bool) -> str:
-    lines = [*wrapped(report.verdict), "", *wrapped(_title(report))]
+def as_text(report: Findings, verbose: bool) -> str:
+    lines = wrapped(verdict(report))
+    for heading, items in _lists(report):
+        lines += [f"{heading}:", *(line for x in items for line in wrapped(x, "  ", _INDENT))]
+    lines += ["", *wrapped(_title(report))]
     for (name, outcome), section in itertools.groupby(rows(report, verbose), lambda row: row[:2]):
         lines += wrapped(f"{name}: {outcome}")
         for row in section:
@@ -27,8 +28,11 @@ def as_text(report: "Report", verbose: bool) -> str:
     return "\n".join(lines)
 
 
-def as_html(report: "Report") -> str:
-    parts = [f"<p><b>{html.escape(report.verdict)}</b></p>", _table(report, verbose=False)]
+def as_html(report: Findings) -> str:
+    parts = [f"<p><b>{html.escape(verdict(report))}</b></p>"]
+    for heading, items in _lists(report):
+        parts += [f"<p>{heading}:</p><ul>", *(f"<li>{html.escape(x)}</li>" for x in items), "</ul>"]
+    parts.append(_table(report, verbose=False))
     if note := omissions(report):
         parts.append(f"<details><summary>{note}</summary>{_table(report, verbose=True)}</details>")
     return "\n".join(parts)
@@ -41,7 +45,14 @@ def wrapped(text: str, first_indent: str = "", indent: str = "") -> list[str]:
     )
 
 
-def _title(report: "Report") -> str:
+def _lists(report: Findings) -> Iterator[tuple[str, list[str]]]:
+    if other_advice := report.advice[1:]:
+        yield "What would also help", [*map(with_gain, other_advice)]
+    if spots := [f"{x.share:3.0%}  {x.place}  {x.what}" for x in report.hot_spots]:
+        yield "Where most of the time will still go", spots
+
+
+def _title(report: Findings) -> str:
     subject = f"{report.program}: " if report.program else ""
     return f"{subject}pipeline '{report.pipeline}' for {report.target}"
 
@@ -57,7 +68,7 @@ def _lines_of(row: Row) -> Iterator[str]:
         yield from wrapped(row.message, _INDENT, _INDENT)
 
 
-def _table(report: "Report", verbose: bool) -> str:
+def _table(report: Findings, verbose: bool) -> str:
     def line(tag: str, cells: Iterable[object]) -> str:
         opening = f'<{tag} style="text-align: left">'
         return f"<tr>{''.join(f'{opening}{html.escape(str(x))}</{tag}>' for x in cells)}</tr>"

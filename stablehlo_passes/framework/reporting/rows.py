@@ -2,14 +2,10 @@
 
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from stablehlo_passes.framework.reporting import gains
-from stablehlo_passes.framework.reporting.entries import Entry
-from stablehlo_passes.framework.reporting.verdict import counted, total
-
-if TYPE_CHECKING:
-    from stablehlo_passes.framework.report import Report
+from stablehlo_passes.framework.reporting.entries import Entry, Findings, counted, total
 
 _MOST_PLACES = 3
 """The short form has one row for a rewrite that was made in more places than this."""
@@ -24,7 +20,7 @@ class Row(NamedTuple):
     message: str
 
 
-def rows(report: "Report", verbose: bool) -> list[Row]:
+def rows(report: Findings, verbose: bool) -> list[Row]:
     """Those of one pass and outcome are together."""
     sections: dict[tuple[str, str], dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for entry in report.entries:
@@ -38,7 +34,7 @@ def rows(report: "Report", verbose: bool) -> list[Row]:
     ]
 
 
-def omissions(report: "Report") -> str | None:
+def omissions(report: Findings) -> str | None:
     """What only the verbose form has."""
     hidden = [entry for entry in report.entries if not _is_shown(entry, report)]
     clean_ups = [entry for entry in hidden if entry.outcome == "rewritten"]
@@ -52,10 +48,10 @@ def omissions(report: "Report") -> str | None:
     return f"The verbose form adds {' and '.join(parts)}." if parts else None
 
 
-def _is_shown(entry: Entry, report: "Report") -> bool:
+def _is_shown(entry: Entry, report: Findings) -> bool:
     """Whoever names a pass in the pipeline wants to know what it did."""
     is_asked_for = entry.pass_name in re.findall(r"[\w.-]+", report.pipeline)
-    return is_asked_for or entry.lowers_precision or not gains.is_negligible(entry)
+    return is_asked_for or entry.lowers_precision or not entry.is_negligible
 
 
 def _outcome(entry: Entry) -> str:
@@ -70,9 +66,8 @@ def _by_place(entries: list[Entry], verbose: bool) -> list[tuple[str, list[Entry
     """In the short form, scopes that differ only in their numbers are one place."""
     groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in entries:
-        groups[entry.place, _scope(entry) if verbose else _NUMBER.sub("0", _scope(entry))].append(
-            entry
-        )
+        scope = _scope(entry)
+        groups[entry.place, scope if verbose else without_numbers(scope)].append(entry)
     places = [(_place_of(alike), alike) for alike in groups.values()]
     if verbose or len(places) <= _MOST_PLACES or entries[0].outcome == "declined":
         return places
@@ -84,7 +79,14 @@ def _scope(entry: Entry) -> str:
 
 
 def _place_of(alike: list[Entry]) -> str:
+    return " in ".join(filter(None, (alike[0].place, merged_scope(map(_scope, alike)))))
+
+
+def without_numbers(scope: str) -> str:
+    return _NUMBER.sub("0", scope)
+
+
+def merged_scope(scopes: Iterable[str]) -> str:
     """`block_0/attention` and `block_1/attention` give `block_*/attention`."""
-    pieces = zip(*(_NUMBER.split(_scope(entry)) for entry in alike), strict=True)
-    scope = "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)
-    return " in ".join(filter(None, (alike[0].place, scope)))
+    pieces = zip(*map(_NUMBER.split, scopes), strict=True)
+    return "".join(each[0] if len(set(each)) == 1 else "*" for each in pieces)

@@ -1,90 +1,85 @@
-"""A report as JSON.
+"""A report as JSON. It is written in the latest version, and any earlier one is read.
 
-Version 2 adds `lowers_precision` to an entry. Version 3 adds `layer` to an entry, and `program` and
-`suggestion` to the report. A report is written in the first version that holds all of it.
+Version 2 added `lowers_precision` to an entry, and version 3 `layer`, `program` and `suggestion`.
+Version 4 adds the estimates, the summary, and the data of remarks.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stablehlo_passes.errors import InputError
-from stablehlo_passes.framework.reporting.entries import Entry
+from stablehlo_passes.errors import Cause, InputError
+from stablehlo_passes.framework.reporting.entries import Advice, Entry, Findings, HotSpot, counted
 from stablehlo_passes.ir import Source
 from stablehlo_passes.ir.locations import Layer
 
-if TYPE_CHECKING:
-    from stablehlo_passes.framework.report import Report
+FORMAT_VERSION = 4
 
-FORMAT_VERSION = 3
+_OF_A_REPORT = ("pipeline", "target", "program", "summary", "estimated_speed_up", "seconds")
+_OF_AN_ENTRY = ("outcome", "message", "exact", "count", "lowers_precision", "is_clean_up")
+_OF_A_REMARK = ("remedy", "remedy_seconds")
+_CLEAN_UPS = ("simplify", "fold-constants")
+"""Before version 4, only the name of its pass told that an entry was one."""
+
+Document = dict[str, Any]
 
 
-def to_document(report: "Report") -> dict[str, Any]:
+def to_document(report: Findings) -> Document:
     return {
-        "version": _version_for(report),
-        "pipeline": report.pipeline,
-        "target": report.target,
-        **_those_set(program=report.program, suggestion=report.suggestion),
-        "entries": [_write_entry(entry) for entry in report.entries],
-        "seconds": report.seconds,
+        "version": FORMAT_VERSION,
+        **{name: getattr(report, name) for name in _OF_A_REPORT},
+        "hot_spots": [{**spot._asdict(), **_write_place(spot)} for spot in report.hot_spots],
+        "advice": [advice._asdict() for advice in report.advice],
+        "suggestion": report.advice[0].text if report.advice else None,
+        "entries": [
+            {
+                "pass": entry.pass_name,
+                **{name: getattr(entry, name) for name in (*_OF_AN_ENTRY, "cause", *_OF_A_REMARK)},
+                **_write_place(entry),
+            }
+            for entry in report.entries
+        ],
     }
 
 
-def fields_of(document: dict[str, Any]) -> dict[str, Any]:
+def fields_of(document: Document) -> Document:
     """The arguments for `Report`."""
     if document["version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"the report has format version {document['version']}, "
             f"and this release reads up to version {FORMAT_VERSION}"
         )
+    if document["version"] < FORMAT_VERSION:
+        document = _migrated(document)
     return {
-        **{name: document[name] for name in ("pipeline", "target", "seconds")},
-        **{name: document.get(name) for name in ("program", "suggestion")},
-        "entries": [_read_entry(entry) for entry in document["entries"]],
+        **{name: document[name] for name in _OF_A_REPORT if name in document},
+        "hot_spots": [HotSpot(**spot | _read_place(spot)) for spot in document["hot_spots"]],
+        "advice": [Advice(**advice) for advice in document["advice"]],
+        "entries": [
+            Entry(
+                entry["pass"],
+                cause=Cause(entry.get("cause", Cause.OBSTACLE)),
+                **{name: entry[name] for name in _OF_AN_ENTRY + _OF_A_REMARK if name in entry},
+                **_read_place(entry),
+            )
+            for entry in document["entries"]
+        ],
     }
 
 
-def _version_for(report: "Report") -> int:
-    if report.program or report.suggestion or any(entry.layer for entry in report.entries):
-        return 3
-    return 2 if any(entry.lowers_precision for entry in report.entries) else 1
+def _migrated(old: Document) -> Document:
+    entries = [entry | {"is_clean_up": entry["pass"] in _CLEAN_UPS} for entry in old["entries"]]
+    names = [x["pass"] for x in entries if x["outcome"] == "rewritten" and not x["is_clean_up"]]
+    summary = [f"{counted(names.count(x), 'rewrite')} by {x}" for x in dict.fromkeys(names)]
+    advice = [{"text": text, "speed_up": None} for text in [old.get("suggestion")] if text]
+    return old | {"entries": entries, "summary": summary, "hot_spots": [], "advice": advice}
 
 
-def _those_set(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
+def _write_place(holder: Entry | HotSpot) -> Document:
+    source, layer = holder.source, holder.layer
+    inner = layer and {"source": layer.source and layer.source._asdict(), "scope": layer.scope}
+    return {"source": source and source._asdict(), "layer": inner}
 
 
-def _write_entry(entry: Entry) -> dict[str, Any]:
-    layer = entry.layer and {
-        "source": _write_source(entry.layer.source),
-        "scope": entry.layer.scope,
-    }
-    return {
-        "pass": entry.pass_name,
-        "outcome": entry.outcome,
-        "message": entry.message,
-        "source": _write_source(entry.source),
-        "exact": entry.exact,
-        "count": entry.count,
-        **_those_set(lowers_precision=entry.lowers_precision, layer=layer),
-    }
-
-
-def _read_entry(entry: dict[str, Any]) -> Entry:
-    layer = entry.get("layer")
-    return Entry(
-        entry["pass"],
-        entry["outcome"],
-        entry["message"],
-        _read_source(entry["source"]),
-        entry["exact"],
-        entry["count"],
-        lowers_precision=entry.get("lowers_precision", False),
-        layer=layer and Layer(_read_source(layer["source"]), layer["scope"]),
-    )
-
-
-def _write_source(source: Source | None) -> dict[str, Any] | None:
-    return source._asdict() if source else None
-
-
-def _read_source(fields: dict[str, Any] | None) -> Source | None:
-    return Source(**fields) if fields else None
+def _read_place(fields: Document) -> Document:
+    source, layer = fields["source"], fields.get("layer")
+    inner = layer and Layer(layer["source"] and Source(**layer["source"]), layer["scope"])
+    return {"source": source and Source(**source), "layer": inner}

@@ -1,88 +1,37 @@
-"""A report's opening: what will make the program faster, and the change that would help most."""
+"""A report's opening: how much faster the program will be, and the change that would help most."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-from stablehlo_passes.framework.reporting import gains
-from stablehlo_passes.framework.reporting.entries import Entry
-
-if TYPE_CHECKING:
-    from stablehlo_passes.framework.report import Report
-
-WHOLE_PROGRAM = "optimize"
-"""In place of a pass's name, in the entry that says why no pass ran."""
-
-_PROMISES = {
-    frozenset({"time"}): "run faster",
-    frozenset({"memory"}): "need less memory",
-    frozenset({"time", "memory"}): "run faster, in less memory",
-}
+from stablehlo_passes.framework.reporting.entries import WHOLE_PROGRAM, Advice, Findings
 
 
-def verdict(report: "Report") -> str:
-    return " ".join(filter(None, (_outcome(report), advice(report))))
+def verdict(report: Findings) -> str:
+    return " ".join(filter(None, (_outcome(report), next_step(report))))
 
 
-def advice(report: "Report") -> str | None:
-    """A remedy comes before the report's suggestion, which may cost accuracy."""
-    obstacles = [entry for entry in report.declines() if not gains.is_negligible(entry)]
-    for entry in obstacles:
-        if remedy := gains.remedy_for(entry):
-            return f"What would help most: {remedy}{f' ({entry.place})' if entry.place else ''}."
-    if report.suggestion:
-        return f"What would help most: {report.suggestion}."
+def next_step(report: Findings) -> str | None:
+    if report.advice:
+        return f"What would help most: {with_gain(report.advice[0])}."
     if report.declines(WHOLE_PROGRAM):
         return None
-    if obstacles:
+    if not all(entry.is_negligible for entry in report.declines()):
         return "The declines say what is in the way."
-    if not report.target.startswith("cuda") and all(map(gains.is_negligible, report.rewrites())):
-        return 'The gains are on NVIDIA GPUs: target="cuda" shows them, also without one.'
+    if not report.target.startswith("cuda") and not report.summary:
+        return 'Most gains are on NVIDIA GPUs: target="cuda" shows them, also without one.'
     return None
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def with_gain(advice: Advice) -> str:
+    gain = f", for about {advice.speed_up - 1:.0%} more speed" if advice.speed_up else ""
+    return advice.text + gain
 
 
-def total(entries: Iterable[Entry]) -> int:
-    return sum(entry.count for entry in entries)
-
-
-def _outcome(report: "Report") -> str:
-    if report.declines(WHOLE_PROGRAM):
-        return "No faster: the program runs unchanged."
-    known = _gains_in(report)
-    unknown = [
-        f"{counted(total(report.rewrites(name)), 'rewrite')} by {name}"
-        for name in dict.fromkeys(entry.pass_name for entry in report.rewrites())
-        if gains.declared(name) is None
-    ]
-    if known:
-        promise = _PROMISES[frozenset(gain.saves for gain, _ in known)]
-        return f"Should {promise}: {', '.join([phrase for _, phrase in known] + unknown)}."
-    if unknown:
-        return f"May run faster: {', '.join(unknown)}."
-    return f"No faster: nothing to rewrite{' that saves time' * bool(report.rewrites())}."
-
-
-def _gains_in(report: "Report") -> list[tuple[gains.Gain, str]]:
-    """With a phrase for each pass whose rewrites are known to pay."""
-    names = dict.fromkeys(entry.pass_name for entry in report.rewrites())
-    declared = ((name, gain) for name in names if (gain := gains.declared(name)))
-    return [(gain, phrase) for name, gain in declared if (phrase := _phrase(name, gain, report))]
-
-
-def _phrase(name: str, gain: gains.Gain, report: "Report") -> str | None:
-    count = total(entry for entry in report.rewrites(name) if not gains.is_negligible(entry))
-    lowerings = gains.lowerings_of(name)
-    # A composite that nothing lowers runs as the ops that it was made from.
-    is_only_raised = lowerings and not any(map(report.rewrites, lowerings))
-    if not count or is_only_raised:
-        return None
-    tried = count + total(report.declines(name))
-    # A lowering reports on calls, of which a layer may have several, so it gives no count.
-    is_partly_lowered = any(map(report.declines, lowerings))
-    plural = (tried if "{tried}" in gain.summary else count) != 1
-    return gain.summary.format(
-        count="some" if is_partly_lowered else count, tried=tried, s="s" * plural
+def _outcome(report: Findings) -> str:
+    if not report.summary:
+        return "No faster: nothing will change."
+    factor, done = report.estimated_speed_up, ", ".join(report.summary)
+    if factor is None:
+        return f"Rewritten, with no estimate of the gain: {done}."
+    larger, direction = (factor, "faster") if factor >= 1 else (1 / factor, "slower")
+    figure = f"{larger:.{0 if larger >= 10 else 1}f}"
+    return (
+        f"About {'as fast' if figure == '1.0' else f'{figure}x {direction}'} (estimated): {done}."
     )

@@ -1,6 +1,9 @@
 """Matrix products and convolutions."""
 
+import math
+from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from jaxlib.mlir.dialects import stablehlo
@@ -18,6 +21,19 @@ class _TwoOperands(Op):
     @property
     def rhs(self) -> Value:
         return self.operands[1]
+
+    @property
+    @abstractmethod
+    def contracted_dims(self) -> tuple[Dims, Dims]: ...
+
+    @property
+    def depth(self) -> int:
+        """How many terms are summed for each element of the result."""
+        return math.prod(self.rhs.shape[dim] for dim in self.contracted_dims[1])
+
+    @property
+    def multiplications(self) -> int:
+        return self.result.type.size * self.depth
 
     @property
     def asks_highest_precision(self) -> bool:
@@ -46,7 +62,7 @@ class DotDims:
 
 
 class Dot(_TwoOperands, names=in_stablehlo("dot_general")):
-    @property
+    @cached_property
     def dims(self) -> DotDims:
         raw = stablehlo.DotDimensionNumbers(self.raw.attributes["dot_dimension_numbers"])
         return DotDims(
@@ -110,7 +126,7 @@ class Window:
 
 
 class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
-    @property
+    @cached_property
     def dims(self) -> ConvDims:
         raw = stablehlo.ConvDimensionNumbers(self.raw.attributes["dimension_numbers"])
         return ConvDims(
@@ -131,7 +147,7 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
         dims = self.dims
         return (dims.input_feature,), (dims.kernel_input, *dims.kernel_spatial)
 
-    @property
+    @cached_property
     def window(self) -> Window:
         rank = len(self.dims.input_spatial)
         padding = self.attribute("padding")
@@ -149,11 +165,11 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
         """The filter's size in each spatial dimension."""
         return tuple(self.rhs.shape[dim] for dim in self.dims.kernel_spatial)
 
-    @property
+    @cached_property
     def feature_groups(self) -> int:
         return int(self.attribute("feature_group_count"))
 
-    @property
+    @cached_property
     def batch_groups(self) -> int:
         return int(self.attribute("batch_group_count"))
 

@@ -16,8 +16,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import Pass, PassContext
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Pass, PassContext
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import is_pure
@@ -46,7 +45,8 @@ class FoldBf16Conversions(Pass):
     """Remove converts around the ops that the target runs in bf16."""
 
     name = "fold-bf16-conversions"
-    gain = Gain("{count} product{s} kept in bf16", minor="^(?!.*(dot|convolution))", inevitable=".")
+    gain = Gain("{count} product{s} kept in bf16")
+    is_clean_up = True
     # A back end may add up a bf16 product in another order than an f32 one.
     exact = False
 
@@ -54,13 +54,13 @@ class FoldBf16Conversions(Pass):
         """Override this to describe another back end."""
         return support_of(target)
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
+    def may_gain(self, flow: Dataflow) -> bool:
         """XLA removes the converts around anything but a product itself."""
-        converts = [op for op in survey.named("convert") if op.operand.element_type == BF16]
-        widened = survey.downstream(
+        converts = [op for op in flow.named("convert") if op.operand.element_type == BF16]
+        widened = flow.downstream(
             converts, lambda op: op.short_name in traits.VIEWS | traits.COPYING
         )
-        return any(widened.issuperset(op.operands) for op in survey.products)
+        return any(widened.issuperset(op.operands) for op in flow.products)
 
     def run(self, context: PassContext) -> None:
         folder = _Folder(context.rewriter, self.support(context.target))
@@ -69,7 +69,9 @@ class FoldBf16Conversions(Pass):
             with context.attempt(op):
                 source, name = op.source, op.short_name
                 folder.fold(op)
-                context.rewritten(f"folded the converts around {name}", source)
+                context.rewritten(
+                    f"folded the converts around {name}", source, is_clean_up=name not in _PRODUCTS
+                )
 
         waiting = []
         for op in context.module.body.walk():

@@ -18,8 +18,6 @@ from stablehlo_passes.analysis.evaluation import (
     taken_branch,
 )
 from stablehlo_passes.framework.passes import Pass, PassContext, option
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Constant
 from stablehlo_passes.passes.fold_constants.literals import COSTLY_NAMES, is_costly
@@ -33,7 +31,7 @@ class FoldConstants(Pass):
     """Evaluate what is known at compile time."""
 
     name = "fold-constants"
-    gain = Gain("", minor=".", inevitable="^(?!.*max-)")  # Only a limit can be raised.
+    is_clean_up = True
     # Sums and elementary functions are rounded once, which a back end need not do.
     exact = False
 
@@ -52,11 +50,11 @@ class FoldConstants(Pass):
         False, "leave to XLA masks, indices and half-precision arithmetic on rounded values"
     )
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
+    def may_gain(self, flow: Dataflow) -> bool:
         """Nearly every gradient starts with a small sum of constants, which XLA folds at once."""
         return any(
-            all(map(survey.may_be_constant, op.operands)) and not _is_small_reduction(op)
-            for op in survey.named(*COSTLY_NAMES)
+            all(map(flow.may_be_constant, op.operands)) and not _is_small_reduction(op)
+            for op in flow.named(*COSTLY_NAMES)
         )
 
     def run(self, context: PassContext) -> None:

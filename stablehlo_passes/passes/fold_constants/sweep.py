@@ -10,7 +10,7 @@ from stablehlo_passes.analysis.evaluation import (
     inputs_of,
     is_exact,
 )
-from stablehlo_passes.errors import Declined
+from stablehlo_passes.errors import Cause, Declined, Reason
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Op, Source, Value, traits
 from stablehlo_passes.ir.constants import compact
@@ -62,8 +62,12 @@ class Sweep:
         # The cheapest first, so that one large literal does not crowd out many small ones.
         for group in sorted(groups, key=lambda group: group.added_bytes):
             if obstacles := self._obstacles(group):
+                is_a_limit = group.added_bytes > self._limits.bytes_left  # One can raise that.
+                reason = Reason(
+                    "; ".join(obstacles), Cause.OBSTACLE if is_a_limit else Cause.INHERENT
+                )
                 for op in filter(None, (value.producer for value in group.literals)):
-                    self._near_misses[op] = ("; ".join(obstacles), op.source)
+                    self._near_misses[op] = (reason, op.source)
             else:
                 self._write(group)
         # The rewriter keeps an unused call, but evaluating one has shown that it has no effects.

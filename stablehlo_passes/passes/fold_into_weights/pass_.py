@@ -13,85 +13,71 @@ from dataclasses import dataclass
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
+from stablehlo_passes.framework.passes import FREEZE, Gain, PassContext, Tuning, option
+from stablehlo_passes.framework.reporting.entries import counted
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.framework.simplification.simplifier import simplify
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Rewriter, Value
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convert, Convolution, Dot, Product
-from stablehlo_passes.ir.types import BF16, F16, F32, F64, DType, type_name
+from stablehlo_passes.ir.types import BF16, F16, F32, F64, DType, is_float, type_name
 from stablehlo_passes.passes.fold_into_weights import infinite_scales, ranges, second_rounding
 from stablehlo_passes.passes.fold_into_weights.chain import Affine, Link, chain_after
 from stablehlo_passes.passes.fold_into_weights.near_misses import (
+    has_scaled_product,
     is_scaled_by_a_vector,
     obstacle_to_a_scale,
 )
-from stablehlo_passes.passes.fold_into_weights.profit import require_gain
-from stablehlo_passes.passes.fold_into_weights.survey import has_scaled_product
-from stablehlo_passes.passes.fold_into_weights.weights import Weights, candidates
+from stablehlo_passes.passes.fold_into_weights.weights import Weights, candidates, fixed_by_freeze
 
 _TYPES = (BF16, F16, F32, F64)
 
 
 @dataclass(frozen=True)
-class FoldIntoWeights(Pass):
+class FoldIntoWeights(Rule[Product]):
     """Move a per-channel scale and shift into the weights of the product before it."""
 
     name = "fold-into-weights"
-    gain = Gain(
-        "{count} scale{s} folded into weights",
-        inevitable="another user|quantized",
-        remedies={"on each call": "shp.freeze, which scales fixed weights only once"},
-    )
+    gain = Gain("{count} scale{s} folded into weights")
     exact = False
+    root = Product
     tuned_by = Tuning()
+    revisits = True  # A matmul may take one scale into each operand.
 
     assume_f16_range: bool = option(False, "fold in f16 without checking that the values fit")
-    only_profitable: bool = option(False, "fold only where that saves work on each call")
     round_twice: bool = option(
         False, "let only-profitable fold half-precision weights that it can't show to be safe"
     )
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        return has_scaled_product(survey)
+    def may_gain(self, flow: Dataflow) -> bool:
+        return has_scaled_product(flow)
 
     def run(self, context: PassContext) -> None:
         simplify(context.rewriter)
-        values = ConstantValues(given=context.module.frozen_arguments)
-        for op in ops_outside_own_decompositions(context.module):
-            if not isinstance(op, Product) or op.is_erased:
-                continue
-            if not op.is_static:
-                if is_scaled_by_a_vector(op.result):
-                    with context.attempt(op):
-                        op.require_static()
-            elif _is_float_product(op) and not (self.only_profitable and _has_no_weights(op)):
-                self._fold_all(op, context, values)
+        super().run(context)
         simplify(context.rewriter)  # So that a second run changes nothing.
 
-    def _fold_all(self, op: Product, context: PassContext, values: ConstantValues) -> None:
-        """A matrix product may take one scale into each operand."""
-        found = self._match(op, values)
-        if not found:
-            channels = (weights.channels for weights in candidates(op, values))
+    def rewrite(self, op: Product, context: PassContext) -> Rewrite | None:
+        if not op.is_static and is_scaled_by_a_vector(op.result):
+            op.require_static()
+        if not (op.is_static and _is_float_product(op)):
+            return None
+        if self.only_profitable and _has_no_weights(op):
+            return None
+        if not (found := self._match(op, context.constants)):
+            channels = (weights.channels for weights in candidates(op, context.constants))
             obstacles = (obstacle_to_a_scale(op.result, each) for each in channels)
-            if obstacle := next(filter(None, obstacles), None):
-                context.declined(obstacle, op.source)
-        while found:
-            (weights, chain), found = found, None
-            with context.attempt(op):
-                op.require_no_wall()
-                if any(link.scales for link in chain):
-                    _require_one_type(op, weights.value.dtype)
-                    if self.only_profitable:
-                        require_gain(op.result, weights, chain, values)
-                count, source = sum(link.is_arithmetic for link in chain), op.source
-                op = self._fold(op, weights, chain, context.rewriter, values)
-                ops = "op" if count == 1 else "ops"
-                context.rewritten(f"folded {count} per-channel {ops} into weights", source)
-                found = None if op.is_erased else self._match(op, values)
+            decline_if_any([*filter(None, obstacles)][:1] if op not in context.shared(set) else ())
+            return None
+        weights, chain = found
+        op.require_no_wall()
+        if any(link.scales for link in chain):
+            _require_one_type(op, weights.value.dtype)
+            stored = weights.stored.dtype
+            if self.only_profitable and (not is_float(stored) or stored.itemsize == 1):
+                text = "the weights are quantized, and would no longer be when scaled"
+                raise Declined(Reason(text, Cause.INHERENT))
+        return self._fold(op, weights, chain, context)
 
     def _match(self, op: Product, values: ConstantValues) -> tuple[Weights, list[Link]] | None:
         chains = {w: chain_after(op.result, w.channels) for w in candidates(op, values)}
@@ -104,14 +90,11 @@ class FoldIntoWeights(Pass):
         return None
 
     def _fold(
-        self,
-        op: Product,
-        weights: Weights,
-        chain: list[Link],
-        rewriter: Rewriter,
-        values: ConstantValues,
-    ) -> Product:
-        """Gives the new product."""
+        self, op: Product, weights: Weights, chain: list[Link], context: PassContext
+    ) -> Rewrite:
+        rewriter, values = context.rewriter, context.constants
+        scales = [c.source for link in chain for c in link.coefficients]
+        fixed = fixed_by_freeze(op, weights, [x for x in scales if isinstance(x, Value)])
         last = chain[-1].op
         # The coefficients may be computed after the product.
         rewriter.insert_before(last)
@@ -125,22 +108,23 @@ class FoldIntoWeights(Pass):
         ranges.require_finite(values, affine.scale, affine.shift)
         checks_f16 = op.result.dtype == F16 and not self.assume_f16_range
 
-        operands = op.operands
+        operands, obstacles = op.operands, []
         if affine.scale is not None:
             scale = rewriter.broadcast(affine.scale, weights.value.shape, weights.dims)
             scaled = rewriter.elementwise(
                 "multiply", weights.unrounded(rewriter, scale.dtype), scale
             )
-            obstacles = []
             if self.only_profitable and not self.round_twice:
-                obstacles.append(second_rounding.obstacle(op, weights, affine.scale, values))
+                obstacles.append(
+                    second_rounding.obstacle(
+                        op, weights, affine.scale, values, FREEZE if fixed else None
+                    )
+                )
             if checks_f16:
                 obstacles.append(_obstacle_in_f16(values, scaled, weights, last.result.dtype))
-            if any(obstacles):
-                raise Declined("; also, ".join(filter(None, obstacles)))
             operands[weights.position] = rewriter.convert(scaled, weights.value.dtype)
         product = rewriter.clone(op, operands)
-        assert isinstance(product, Product)
+        context.shared(set).add(product)  # It gets no remark, if nothing more can be folded.
         result = rewriter.convert(product.result, last.result.dtype)
 
         if affine.shift is not None:
@@ -152,8 +136,19 @@ class FoldIntoWeights(Pass):
         if affine.is_infinite and not infinite_scales.is_bounded_next(last.result, values):
             is_infinite = rewriter.broadcast(affine.is_infinite, result.shape, weights.result_dims)
             result = infinite_scales.restore(rewriter, result, is_infinite)
-        rewriter.replace(last, _repeat_shape_ops(chain, result, rewriter))
-        return product
+        result = _repeat_shape_ops(chain, result, rewriter)
+
+        def apply() -> None:
+            """These obstacles are worth a remark only if the rewrite would pay."""
+            decline_if_any(filter(None, obstacles))
+            rewriter.replace(last, result)
+
+        done = (
+            f"folded {counted(sum(x.is_arithmetic for x in chain), 'per-channel op')} into weights"
+        )
+        # cuDNN takes over the bias, after which a gate or a depthwise convolution may pay too.
+        prepares = isinstance(op, Convolution)
+        return Rewrite(done, result, last.result, weights=fixed, apply=apply, prepares=prepares)
 
 
 def _obstacle_in_f16(

@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.errors import Reason
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.ops import Convolution, Dims, Product
 from stablehlo_passes.ir.types import F64, Array, type_name
@@ -27,8 +28,10 @@ _MAX_OFFSET = 256
 """In units of the inputs' scatter. Beside a larger offset, bf16 can't hold the scatter."""
 
 
-def obstacle(op: Product, weights: Weights, scale: Value, values: ConstantValues) -> str | None:
-    """`scale` has the shape of the channels."""
+def obstacle(
+    op: Product, weights: Weights, scale: Value, values: ConstantValues, remedy: str | None
+) -> str | None:
+    """`scale` has the shape of the channels. `remedy` would make the weights' values known."""
     if not weights.is_rounded_already:
         return None
     factors = values.array(scale)
@@ -38,9 +41,10 @@ def obstacle(op: Product, weights: Weights, scale: Value, values: ConstantValues
     start = f"the weights are already {type_name(dtype)}, and rounding them again"
     array = None if factors is None else values.array(weights.value)
     if factors is None or array is None:
-        return (
+        return Reason(
             f"{start} may magnify an offset in the input; "
-            "freeze lets their values be checked, and round-twice=true folds them unchecked"
+            "freeze lets their values be checked, and round-twice=true folds them unchecked",
+            remedy=remedy,
         )
     with np.errstate(all="ignore"):
         scaled = _by_input_and_tap(op, weights, array).astype(factors.dtype) * factors.reshape(-1)

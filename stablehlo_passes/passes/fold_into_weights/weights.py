@@ -12,9 +12,11 @@ from stablehlo_passes.ir.ops import (
     Product,
 )
 from stablehlo_passes.ir.types import HALF_TYPES, DType, bit_width, is_float
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.fold_into_weights.channels import Channels, Part
 
 _KEEPING_NUMBERS = traits.REORDERING | traits.SLICING | {"convert"}
+_MOST_SOURCES = 64
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,23 @@ def candidates(op: Product, values: ConstantValues) -> list[Weights]:
     columns = (*range(len(dims.rhs_batch)), *range(len(lhs), op.result.rank))
     both = [Weights(op.rhs, 1, rhs, columns), Weights(op.lhs, 0, lhs, tuple(range(len(lhs))))]
     return [w for w in both if _is_given(w.value) or values.is_from_constants(w.value)]
+
+
+def fixed_by_freeze(op: Product, weights: Weights, scales: list[Value]) -> set[Value]:
+    """The weights, the scales and what they are computed from, if `freeze` could fix all of those.
+
+    It can't if a scale depends on an activation, as a gate does, or if the weights are trained.
+    """
+
+    def upstream(values: list[Value]) -> list[Value]:
+        return reach(values, lambda x: x.producer.operands if x.producer else (), _MOST_SOURCES)
+
+    sources = upstream([weights.value, *scales])
+    inputs = {x for x in upstream([op.operands[1 - weights.position]]) if x.producer is None}
+    is_activation = any(isinstance(x.producer, Product) or x in inputs for x in sources)
+    returned = [*op.ancestors()][-1].regions[0].returned
+    is_trained = any(x.has_type_of(weights.stored) for x in returned)
+    return set() if is_activation or is_trained or op.module.frozen_arguments else set(sources)
 
 
 def _before_shape_ops(value: Value) -> tuple[Value, list[Op]]:

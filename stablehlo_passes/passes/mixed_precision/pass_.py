@@ -15,10 +15,8 @@ from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends import xla_cpu
 from stablehlo_passes.errors import PipelineError, decline_if_any
-from stablehlo_passes.framework.passes import BudgetSpent, Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import BudgetSpent, Gain, Pass, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import traits
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.ir.precision import IS_MIXED, Rounding
@@ -29,8 +27,8 @@ from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, upstream
 from stablehlo_passes.passes.mixed_precision.gradients import backward_products
 from stablehlo_passes.passes.mixed_precision.hazards import Hazards
 from stablehlo_passes.passes.mixed_precision.products import (
+    Decision,
     Judge,
-    Verdict,
     f32_products,
     is_large_in_f32,
 )
@@ -44,11 +42,7 @@ class MixedPrecision(Pass):
     """Run an f32 program's large products, and what is stored between them, in bf16."""
 
     name = "mixed-precision"
-    gain = Gain(
-        "{count} product{s} in half precision",
-        minor="^(?!(product|convolution) in)",
-        inevitable="too small|outer product|sums only",
-    )
+    gain = Gain("{count} product{s} in half precision")
     exact = False
     lowers_precision = True
     tuned_by = Tuning()
@@ -69,8 +63,8 @@ class MixedPrecision(Pass):
     def _narrow(self) -> DType:
         return ELEMENT_TYPES[self.dtype]
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        return any(is_large_in_f32(op, self.min_multiplications) for op in survey.products)
+    def may_gain(self, flow: Dataflow) -> bool:
+        return any(is_large_in_f32(op, self.min_multiplications) for op in flow.products)
 
     def run(self, context: PassContext) -> None:
         module = context.module
@@ -82,9 +76,9 @@ class MixedPrecision(Pass):
         roles = Roles(flow)
         hazards = Hazards(flow, roles, self._narrow)
         judge = Judge(module, flow, roles, hazards, self.min_multiplications)
-        verdicts = {node: judge.verdict(node) for node in candidates}
-        if products := self._choose(context, verdicts):
-            precise = [node for node, verdict in verdicts.items() if verdict.needs_precision]
+        decisions = {node: judge.decision(node) for node in candidates}
+        if products := self._choose(context, decisions):
+            precise = [node for node, decision in decisions.items() if decision.needs_precision]
             self._rewrite(context, flow, roles, hazards, products, precise)
             if context.target.is_cpu:  # So that the module runs there however it is compiled.
                 xla_cpu.fence_convolutions(module)
@@ -103,13 +97,13 @@ class MixedPrecision(Pass):
             return False
         return True
 
-    def _choose(self, context: PassContext, verdicts: Mapping[Node, Verdict]) -> list[Node]:
+    def _choose(self, context: PassContext, decisions: Mapping[Node, Decision]) -> list[Node]:
         """Reports on each product. With a budget of rewrites, only the first few are chosen."""
         chosen = []
         with suppress(BudgetSpent):
-            for node, verdict in verdicts.items():
+            for node, decision in decisions.items():
                 with context.attempt(op := node.maker):
-                    decline_if_any(verdict.reasons)
+                    decline_if_any(decision.reasons)
                     chosen.append(node)
                     noun = "convolution" if isinstance(op, Convolution) else "product"
                     rounding = Rounding.to(self._narrow, operands_of=[op])
@@ -125,7 +119,7 @@ class MixedPrecision(Pass):
         products: Sequence[Node],
         precise: Sequence[Node],
     ) -> None:
-        shardings = Shardings(context.module)
+        shardings = context.shardings
         shared = {
             node
             for node in products
@@ -150,7 +144,7 @@ class MixedPrecision(Pass):
         for each in vocabularies:
             rounding = Rounding.to(self._narrow, results_of=[each.op])
             message = "centred a vocabulary's weights before rounding them"
-            context.rewritten(message, each.op.source, rounding=rounding)
+            context.rewritten(message, each.op.source, rounding=rounding, is_clean_up=True)
             each.centre(context.rewriter, self._narrow)
 
     def _report_storage(self, context: PassContext, plan: Plan) -> None:
@@ -161,7 +155,7 @@ class MixedPrecision(Pass):
             terms = [] if reason is Stored.RESULT else [x for node in nodes for x in node.floats]
             rounding = Rounding.to(self._narrow, results_of=(x.op for x in nodes + terms if x.op))
             message = f"stored {reason.value} in {self.dtype}"
-            context.rewritten(message, count=len(nodes), rounding=rounding)
+            context.rewritten(message, count=len(nodes), rounding=rounding, is_clean_up=True)
 
 
 def _vocabularies(

@@ -1,14 +1,14 @@
 """Which products run in half precision, and why the others stay in f32."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from stablehlo_passes.errors import Cause, Reason
 from stablehlo_passes.ir import Module
 from stablehlo_passes.ir.ops import Convolution, Dot, Product
-from stablehlo_passes.ir.types import F32, type_name
+from stablehlo_passes.ir.types import BF16, F32, type_name
 from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, downstream
-from stablehlo_passes.passes.mixed_precision.hazards import Hazards
+from stablehlo_passes.passes.mixed_precision.hazards import CHOICES, Hazards
 from stablehlo_passes.passes.mixed_precision.roles import Roles
 
 _LEAST_DEPTH = 8
@@ -22,13 +22,9 @@ def f32_products(flow: Flow) -> list[Node]:
     return [p for p in flow.products if any(x.values[0].element_type == F32 for x in p.inputs)]
 
 
-def multiplications(op: Product) -> int:
-    return op.result.type.size * math.prod(op.rhs.shape[dim] for dim in op.contracted_dims[1])
-
-
 def is_large_in_f32(op: Product, min_multiplications: int) -> bool:
     """A symbolic shape may be large."""
-    is_large = not op.is_static or multiplications(op) >= min_multiplications
+    is_large = not op.is_static or op.multiplications >= min_multiplications
     return is_large and any(x.element_type == F32 for x in op.operands)
 
 
@@ -39,13 +35,13 @@ def is_plainly_worthwhile(op: Product, min_multiplications: int) -> bool:
     has_precision = set(op.attribute("precision_config") or ()) - {"DEFAULT"}
     if has_precision or (isinstance(op, Dot) and op.algorithm_types):
         return False
-    work = multiplications(op)
+    work = op.multiplications
     is_deep = work >= _LEAST_DEPTH * op.result.type.size
     return is_deep and all(work >= _LEAST_ROWS * x.type.size for x in op.operands)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     reasons: Sequence[str]
     """Empty if the product is to run in half precision."""
     needs_precision: bool = False
@@ -64,14 +60,14 @@ class Judge:
             lambda node: node.is_copy and not _is_reread(node),
         )
 
-    def verdict(self, node: Node) -> Verdict:
+    def decision(self, node: Node) -> Decision:
         op = node.op
         if not isinstance(op, Dot | Convolution):
-            return Verdict(["it is a stablehlo.dot, and only dot_general says how to accumulate"])
+            return Decision(["it is a stablehlo.dot, and only dot_general says how to accumulate"])
         if not op.is_static:
-            return Verdict(["its shapes are symbolic; export for fixed shapes"])
+            return Decision(["its shapes are symbolic; export for fixed shapes"])
         harms = list(self._harms(op, node))
-        return Verdict([*harms, *self._lack_of_gain(op, node)], needs_precision=bool(harms))
+        return Decision([*harms, *self._lack_of_gain(op, node)], needs_precision=bool(harms))
 
     def _harms(self, op: Product, node: Node) -> Iterator[str]:
         hazards, name = self._hazards, type_name(self._hazards.dtype)
@@ -101,11 +97,12 @@ class Judge:
         return len(others) < 2 and not any(map(self._roles.is_activation, others))
 
     def _lack_of_gain(self, op: Product, node: Node) -> Iterator[str]:
-        depth = math.prod(op.rhs.shape[dim] for dim in op.contracted_dims[1])
+        depth = op.depth
         if isinstance(op, Dot) and depth < _LEAST_DEPTH:
-            yield "it is an outer product" if depth == 1 else f"it sums only {depth} terms"
+            text = "it is an outer product" if depth == 1 else f"it sums only {depth} terms"
+            yield Reason(text, Cause.NO_GAIN)
         elif (work := depth * node.size) < self._min_multiplications or not work:
-            yield "it is too small to gain"
+            yield Reason("it is too small to gain", Cause.NO_GAIN)
         elif isinstance(op, Dot) and any(
             x in self._converted_in_each_call and work < _LEAST_ROWS * x.size for x in node.inputs
         ):
@@ -113,6 +110,25 @@ class Judge:
                 "it has so few rows that converting its f32 argument would take longer than it "
                 "does; freeze converts weights once"
             )
+
+
+def suits_bf16(module: Module, min_multiplications: int) -> bool:
+    """Whether the pass would lower most of the work, in a program that magnifies no error.
+
+    The pass spares the products next to such a hazard, but those before them would still round.
+    """
+    flow = Flow(module)
+    roles = Roles(flow)
+    hazards = Hazards(flow, roles, BF16)
+    judge, balance = Judge(module, flow, roles, hazards, min_multiplications), 0
+    for node in f32_products(flow):
+        if (sink := hazards.sensitive.get(node)) and sink not in CHOICES:
+            return False
+        if node.kind != "dot" and node.product.is_static:
+            balance += node.product.multiplications * (
+                -1 if judge.decision(node).needs_precision else 1
+            )
+    return balance > 0
 
 
 def _is_reread(node: Node) -> bool:

@@ -15,6 +15,7 @@ from stablehlo_passes.ir.ops import (
     Constant,
     Dims,
     Elementwise,
+    Iota,
     Reverse,
     ShardingConstraint,
     Slice,
@@ -22,8 +23,9 @@ from stablehlo_passes.ir.ops import (
 )
 from stablehlo_passes.passes.pad_for_tensor_cores import zeroing
 
-MAX_OPS_BETWEEN = 64
+_MAX_OPS_BETWEEN = 64
 """Bounds the search from each operand, and with it the depth of recursion."""
+_MAX_FILLER_DEPTH = 6
 
 
 class PaddedOperands:
@@ -49,13 +51,20 @@ class PaddedOperands:
         value = user.operands[position]
         padded = _sliced_from(value, shape)
         if padded is None:
-            return self._pad(value, shape, user.block, MAX_OPS_BETWEEN)
+            return self._pad(value, shape, user.block, _MAX_OPS_BETWEEN)
         # An elementwise op's padding is zeroed even for a user that does not need it. That fuses
         # for free, and a later user that does need it then shares the tensor.
         wants_zeros = needs_zeros or isinstance(padded.producer, Elementwise)
         if value in self._zeroed or not wants_zeros:
             return padded
         return self._once(value, shape, user.block, lambda: self._zero(padded, value, user))
+
+    def preview(self, user: Op, position: int, shape: Dims) -> Value:
+        """Costs about what `get` will, but changes no op of the module, and zeroes nothing."""
+        value = user.operands[position]
+        if value.shape == shape:
+            return value
+        return _sliced_from(value, shape) or self._pad(value, shape, user.block, _MAX_OPS_BETWEEN)
 
     def _find_ops_between(
         self, value: Value, shape: Dims, between: dict[Op, Dims], seen: set[Op]
@@ -69,10 +78,10 @@ class PaddedOperands:
         if op is None or op in seen:
             return op is not None and between.get(op) == shape
         seen.add(op)
-        if len(seen) > MAX_OPS_BETWEEN or not self._may_pad(value, shape):
+        if len(seen) > _MAX_OPS_BETWEEN or not self._may_pad(value, shape):
             return False
         operand_shape = _operand_shape(op, shape)
-        inputs = [x for x in op.operands if not is_cheap_to_pad(x)] if operand_shape else []
+        inputs = [x for x in op.operands if not _is_cheap_to_pad(x)] if operand_shape else []
         if not inputs or not all(
             self._find_ops_between(x, operand_shape, between, seen) for x in inputs
         ):
@@ -142,10 +151,14 @@ def _sliced_from(value: Value, shape: Dims) -> Value | None:
     return None
 
 
-def is_cheap_to_pad(value: Value) -> bool:
+def _is_cheap_to_pad(value: Value, depth: int = _MAX_FILLER_DEPTH) -> bool:
+    """Whether it is computed from broadcasts alone, as one-hot labels are, and so is never stored."""
     op = sharding.unconstrained(value).producer
-    is_filler = isinstance(op, Broadcast | Constant) and op.is_static and not op.wall
-    return value.rank == 0 or is_filler
+    if value.rank == 0 or op is None or not op.is_static or op.wall:
+        return value.rank == 0
+    if isinstance(op, Elementwise):
+        return depth > 0 and all(_is_cheap_to_pad(x, depth - 1) for x in op.operands)
+    return isinstance(op, Broadcast | Constant | Iota)
 
 
 def _operand_shape(op: Op, shape: Dims) -> Dims:

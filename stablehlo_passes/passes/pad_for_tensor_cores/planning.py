@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.target import Target, allows_tf32
+from stablehlo_passes.errors import Cause, Declined, Reason
+from stablehlo_passes.framework.target import allows_tf32
 from stablehlo_passes.ir import Value, sharding
 from stablehlo_passes.ir.ops import Convolution, Dims, Dot, Product, ShardingConstraint
 from stablehlo_passes.ir.precision import uses_tf32
-from stablehlo_passes.ir.types import F32, HALF_TYPES, DType, bit_width, has_zero, round_up
-from stablehlo_passes.passes.pad_for_tensor_cores import profit
-from stablehlo_passes.passes.pad_for_tensor_cores.neighbors import neighbor_on
+from stablehlo_passes.ir.types import (
+    BF16,
+    F32,
+    HALF_TYPES,
+    DType,
+    bit_width,
+    has_zero,
+    is_integer,
+    round_up,
+    type_name,
+)
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import (
     Side,
     padded_shapes,
@@ -20,6 +28,9 @@ from stablehlo_passes.passes.pad_for_tensor_cores.sides import (
 
 Plan = dict[Side, int]
 """The new size of each side that is to be padded."""
+WIDE_MULTIPLE = 64
+"""Rows of this many half-precision elements start on a 128-byte cache line."""
+_WIDE_FROM = 8 * WIDE_MULTIPLE
 
 
 @dataclass(frozen=True)
@@ -29,44 +40,33 @@ class Planner:
     multiple: int
     max_growth: float
     only_profitable: bool
-    target: Target
     shardings: Shardings
 
-    def plan(self, op: Product, *, with_neighbors: bool = True) -> Plan:
-        """Empty if there is nothing to align. Declines if there is, and it must stay as it is."""
-        if not op.is_static and self._has_odd_weights(op):
-            op.require_static()
+    def has_odd_side(self, op: Product) -> bool:
+        if not op.is_static:
+            return self._has_odd_weights(op)
         is_candidate = _runs_on_tensor_cores(op) or (self.only_profitable and _runs_in_tf32(op))
-        wanted = self._wanted_sizes(op) if is_candidate else {}
-        if not wanted or _is_depthwise(op):
-            return {}
-        if self.only_profitable:
-            profit.require_no_padding_by_xla(op)
+        return is_candidate and bool(self._wanted_sizes(op)) and not _is_depthwise(op)
+
+    def plan(self, op: Product) -> Plan:
+        """For a product with an odd side. Declines if that must stay as it is."""
+        op.require_static()
+        if self.only_profitable and _is_padded_by_xla(op):
+            kind = "convolution" if isinstance(op, Convolution) else "matrix product"
+            text = f"padding a {kind} in {type_name(op.lhs.dtype)} is left to XLA"
+            raise Declined(Reason(text, Cause.NO_GAIN))
         if isinstance(op, Convolution) and op.is_grouped:
-            raise Declined("the convolution is grouped, so its padding would not be at the end")
+            text = "the convolution is grouped, so its padding would not be at the end"
+            raise Declined(Reason(text, Cause.INHERENT))
         op.require_no_wall()
 
-        plan = self._within_growth(op, wanted)
-        if self.only_profitable and plan == wanted:
-            profit.require_gain(op, padded_shapes(op, plan), self.target)
-        elif self.only_profitable and not (with_neighbors and self._saves_copies(op, plan)):
-            # One misaligned side is enough to keep a product on the slow kernels.
-            plan = {}
-        if not plan:
-            raise Declined(
-                f"padding {describe(wanted)} would grow a tensor {_growth(op, wanted):.2f} times, "
-                f"over max-growth={self.max_growth}"
-            )
+        wanted = self._wanted_sizes(op)
+        if not (plan := self._within_growth(op, wanted)):
+            text = f"padding {describe(wanted)} would grow a tensor {_growth(op, wanted):.2f} times"
+            raise Declined(Reason(f"{text}, over max-growth={self.max_growth}", Cause.INHERENT))
         if not all(map(self.may_pad, tensors(op), padded_shapes(op, plan))):
             raise Declined("padding a sharded dimension would add communication")
         return plan
-
-    def may_plan(self, op: Product) -> bool:
-        """Also true behind a wall, which deserves its remark."""
-        try:
-            return bool(self.plan(op))
-        except Declined:
-            return op.is_annotated
 
     def may_pad(self, value: Value, shape: Dims) -> bool:
         grown = [dim for dim, size in enumerate(value.shape) if size != shape[dim]]
@@ -85,8 +85,8 @@ class Planner:
         # Rows that have to be padded anyway get whole sectors of 32 bytes in f32 too.
         wanted = {side: round_up(side.size, self.multiple or max(multiple, 8)) for side in odd}
         if self.only_profitable and isinstance(op, Dot) and not self.multiple:
-            long = [side for side in odd if side.size >= profit.WIDE_FROM]
-            wide = wanted | {side: round_up(side.size, profit.WIDE_MULTIPLE) for side in long}
+            long = [side for side in odd if side.size >= _WIDE_FROM]
+            wide = wanted | {side: round_up(side.size, WIDE_MULTIPLE) for side in long}
             return wide if _growth(op, wide) <= self.max_growth else wanted
         return wanted
 
@@ -102,14 +102,6 @@ class Planner:
             return {}
         return {side: size for side, size in wanted.items() if side in fitting}
 
-    def _saves_copies(self, op: Product, plan: Plan) -> bool:
-        """Whether each side is shared with a neighbor that is padded for its own sake."""
-        neighbors = [neighbor_on(op, side) for side in plan]
-        try:
-            return all(other and self.plan(other, with_neighbors=False) for other in neighbors)
-        except Declined:
-            return False
-
     def _multiple_for(self, dtype: DType) -> int:
         return self.multiple or 128 // bit_width(dtype)
 
@@ -123,6 +115,13 @@ class Planner:
             for dim, size in enumerate(operand.shape)
             if dim not in spatial
         )
+
+
+def _is_padded_by_xla(op: Product) -> bool:
+    dtype = op.lhs.dtype
+    if isinstance(op, Convolution):
+        return dtype not in (BF16, F32)
+    return dtype not in (*HALF_TYPES, F32) and not is_integer(dtype)
 
 
 def _runs_on_tensor_cores(op: Product) -> bool:

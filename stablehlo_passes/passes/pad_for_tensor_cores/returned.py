@@ -16,6 +16,7 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.rows import RowPlan, Rows, plan_rows
 from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.errors import Declined
+from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import Constant, Dot, Product
@@ -23,8 +24,7 @@ from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.precision import uses_tf32
 from stablehlo_passes.ir.types import round_up
 from stablehlo_passes.ir.walks import source_of
-from stablehlo_passes.passes.pad_for_tensor_cores.planning import Plan, Planner
-from stablehlo_passes.passes.pad_for_tensor_cores.profit import WIDE_MULTIPLE
+from stablehlo_passes.passes.pad_for_tensor_cores.planning import WIDE_MULTIPLE, Plan, Planner
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT
 
 _FEWEST_BYTES = 1 << 26
@@ -51,12 +51,12 @@ class Pieces:
         rewriter.replace_values({part.value: result for part, result in pairs})
 
 
-def dims_to_split(op: Product, padding: Plan, planner: Planner) -> list[int]:
+def dims_to_split(op: Product, padding: Plan, planner: Planner, target: Target) -> list[int]:
     """Those of a large result that grows with its weight, but for any that is sharded."""
     if not planner.only_profitable or not isinstance(op, Dot):
         return []
     # Without Triton's products XLA pads half precision itself, and so has the copy anyway.
-    if op.result.type.nbytes < _FEWEST_BYTES or not (planner.target.triton_gemm or uses_tf32(op)):
+    if op.result.type.nbytes < _FEWEST_BYTES or not (target.triton_gemm or uses_tf32(op)):
         return []
     # A weight's gradient is a large result too, but its operand is padded already.
     grown = (op.rhs if x.dims[LHS] is None else op.lhs for x in padding if not x.is_contracted)

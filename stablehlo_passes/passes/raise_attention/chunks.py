@@ -12,12 +12,14 @@ from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.effects import OWN_REGION
+from stablehlo_passes.ir.ops import Function
 from stablehlo_passes.ir.types import F32, I32
 
 _FEW_SCORES = 1 << 21
 """Up to this many take too little memory to be worth the compile time of several chunks."""
 _USUAL_CHUNKS = 4
 """A chunk has up to four tensors of f32 scores, so with four it needs less than the original."""
+_MOST_CHUNKS_BESIDE_A_LARGE_RESULT = 12
 _MOST_SCORES_IN_A_CHUNK = 1 << 28
 _MOST_CHUNKS_WRITTEN_OUT = 32
 
@@ -35,7 +37,8 @@ def in_chunks(
     if scores <= _FEW_SCORES or not roles.queries:
         return compute(b, lambda x: x)
     axis, plain = max(roles.queries, key=lambda axis: axis.size), b.plain
-    size = math.ceil(axis.size / max(_USUAL_CHUNKS, scores / _MOST_SCORES_IN_A_CHUNK))
+    usual = _fewest_chunks(b, scores, like)
+    size = math.ceil(axis.size / max(usual, scores / _MOST_SCORES_IN_A_CHUNK))
     count, rest = divmod(axis.size, size)
     layouts = [spread(x.axes) for x in like]
 
@@ -71,6 +74,21 @@ def in_chunks(
             state = advance(size, *state)
     state = advance(rest, *state) if rest else state
     return list(map(Labelled, state[1:], layouts))
+
+
+def _fewest_chunks(b: LabelledBuilder, scores: int, like: Sequence[Labelled]) -> int:
+    """XLA may have kept the original's scores in the buffer of a result, such as the logits.
+
+    A branch can't borrow that buffer. So there, a chunk's scores are about as large as the output.
+    """
+    functions = (op for op in b.plain.module.body.ops if isinstance(op, Function) and op.is_public)
+    returned = (x for op in functions for body in op.regions for x in body.returned if x.is_static)
+    if len(like) > 1 or all(
+        x.type.nbytes < scores * like[0].value.dtype.itemsize for x in returned
+    ):
+        return _USUAL_CHUNKS
+    wanted = scores // max(like[0].value.type.size, 1)
+    return min(max(wanted, _USUAL_CHUNKS), _MOST_CHUNKS_BESIDE_A_LARGE_RESULT)
 
 
 def _part(b: LabelledBuilder, x: Labelled, axis: Axis, start: Value, size: int) -> Labelled:

@@ -105,7 +105,7 @@ class Matcher:
         try:
             yield
         except Declined as obstacle:
-            self._obstacles.append(str(obstacle))
+            self._obstacles += obstacle.reasons
 
     def _match(self, shardings: Shardings, objections: Objections) -> Match | None:
         trace, chain, sources, softmax = (
@@ -304,10 +304,10 @@ def _placement(trace: ScoreTrace, roles: Roles, shardings: Shardings) -> Placeme
     what = "the batch and the key heads"
     placement = Placement.like(trace.scores, shardings, what)
     if placement.splits(roles.queries + roles.keys):
-        raise Declined("the sequence is sharded; shard the batch or the heads instead")
+        raise Declined(reasons.sharded("the sequence"))
     for x in (trace.lhs, trace.rhs) if placement.mesh else ():
         if axes.common(sharded_axes(x, shardings, what), roles.depth):
-            raise Declined("the head size is sharded; shard the batch or the heads instead")
+            raise Declined(reasons.sharded("the head size"))
     return placement
 
 

@@ -9,18 +9,16 @@ give them, and `emission` replaces them.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from stablehlo_passes.analysis.axes import AxisPool
 from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.backends.lowerings import obstacles_to_a_gain
 from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.lowering import lowering_for
+from stablehlo_passes.framework.passes import Gain, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Module, Op, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Call, Dot
@@ -31,7 +29,6 @@ from stablehlo_passes.passes.raise_attention.logits import Path, find_path
 from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
 from stablehlo_passes.passes.raise_attention.masking import BiasForm
 from stablehlo_passes.passes.raise_attention.matching import Match, Matcher
-from stablehlo_passes.passes.raise_attention.reasons import REMEDIES
 from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
 from stablehlo_passes.passes.raise_attention.survey import may_have_attention
 from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
@@ -54,7 +51,7 @@ class RaiseAttention(Recognizer[Guess, Match]):
     """Find attention in plain arithmetic, with its gradient, and emit composites."""
 
     name = "raise-attention"
-    gain = Gain("{count} of {tried} attention layer{s} fused", remedies=REMEDIES)
+    gain = Gain("{count} of {tried} attention layer{s} fused")
     anchors = ("exponential", "exp2")
     kind: ClassVar[str] = "attention"
     tuned_by = Tuning([{"only_profitable": False}])
@@ -82,8 +79,12 @@ class RaiseAttention(Recognizer[Guess, Match]):
             return None
 
         def objections(form: Form) -> list[str]:
-            target = search.context.target
-            return obstacles_to_a_gain(self.kind, form, target) if self.only_profitable else []
+            try:
+                if self.only_profitable:
+                    lowering_for(self.kind, form, search.context.target)
+            except Declined as declined:
+                return declined.reasons
+            return []
 
         return Matcher(trace, sources, self.assume_visible_key).match(search.shardings, objections)
 
@@ -92,10 +93,14 @@ class RaiseAttention(Recognizer[Guess, Match]):
         return reasons[-1]
 
     def emit(self, match: Match, replacement: Replacement) -> list[str]:
-        return [_describe(match, Emitter(match, replacement).emit().bias_size)]
+        plan, context = Emitter(match, replacement).emit(), replacement.context
+        if self.only_profitable:
+            lowering = lowering_for(self.kind, match.form, context.target)
+            lowering.require_gain(match.form, replacement.values, context)
+        return [_describe(match, plan.bias_size)]
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        return may_have_attention(survey)
+    def may_gain(self, flow: Dataflow) -> bool:
+        return may_have_attention(flow)
 
     def run(self, context: PassContext) -> None:
         if self._anchors_in(context.module):
@@ -116,33 +121,37 @@ class RaiseAttention(Recognizer[Guess, Match]):
                     try:
                         self.raise_at(anchor, search, place=path.product)
                     except Declined as obstacle:
-                        raise Declined(refusals.get(path.product.source, str(obstacle))) from None
+                        raise refusals.get(path.product.source, obstacle) from None
         lookalikes = (find_lookalike(op) for op in pathless if not op.is_erased)
         for product, obstacles in dict(filter(None, lookalikes)).items():
             if product not in tried:
                 with context.attempt(product):
                     decline_if_any(obstacles)
 
-    def _prepare(self, search: Search) -> dict[Source | None, str]:
+    def _prepare(self, search: Search) -> dict[Source | None, Declined]:
         """Brings sinks and `shard_map`s into forms that can be traced.
 
         Gives the reasons why an attention in a `shard_map` would not be fused even together with
         its gradient. They tell more than that its scores leave the `shard_map`.
         """
-        rewriter, refusals = search.context.rewriter, dict[Source | None, str]()
+        rewriter, refusals = search.context.rewriter, dict[Source | None, Declined]()
+
+        def try_out(exponential: Op, match: Match) -> None:
+            with rewriter.tentatively():
+                self.emit(match, Replacement(search.context, exponential))
 
         def can_raise(exponential: Op) -> bool:
             try:
-                return self.with_match(exponential, search, lambda match: None)
+                return self.with_match(exponential, search, partial(try_out, exponential))
             except Declined as refusal:
                 path = find_path(exponential)
-                refusals[path.product.source if path else None] = str(refusal)
+                refusals[path.product.source if path else None] = refusal
                 return False
 
         split_sink_columns(rewriter)
         recompute_scores(rewriter, can_raise)
         simplify(rewriter)
-        search.shardings = Shardings(search.context.module)
+        search.context.infer_shardings_again()
         return refusals
 
     def _anchors_in(self, module: Module) -> list[Op]:

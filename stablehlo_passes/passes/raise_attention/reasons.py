@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from stablehlo_passes.errors import Reason
 from stablehlo_passes.framework.target import NO_TF32, allows_tf32
 from stablehlo_passes.ir import Op, annotations, sharding
 from stablehlo_passes.ir.ops import Barrier, Call, Convert, CustomCall, Dot, While
@@ -31,15 +32,10 @@ WEIGHTS_TIMES_PAIRS = (
 UNRECOGNIZED = {UNKNOWN_GRADIENT, NOT_A_SOFTMAX, SCORES_TIMES_PAIRS, WEIGHTS_TIMES_PAIRS}
 """What a true attention gets if a wall hides one of its constants."""
 
-REMEDIES = {
-    "wrap its body in jax.checkpoint": "put jax.checkpoint around the body of the scan",
-    "checkpoint policy saves them": "let jax.checkpoint's policy recompute attention's scores",
-    "are returned": "return attention's probabilities only when they are wanted",
-    'precision "highest"': "leave attention's products at the default precision",
-    "shard the batch or the heads": "shard attention over the batch or the heads",
-    "under an outer jit": "optimize the outermost function, or use shp.enable()",
-}
-"""For the report's verdict, by a pattern of the reason."""
+
+def sharded(what: str) -> Reason:
+    text = f"{what} is sharded; shard the batch or the heads instead"
+    return Reason(text, remedy="shard attention over the batch or the heads")
 
 
 def perhaps_since(wall: str) -> str:
@@ -69,19 +65,24 @@ def changed_probabilities(op: Op) -> str:
 def other_use(op: Op, after_softmax: bool) -> str:
     what = "the probabilities or their intermediates" if after_softmax else "the scores"
     if op.short_name == "dynamic_update_slice" and isinstance(op.parent, While):
-        return (
+        readers = (use.op for x in op.parent.results for use in sharding.final_uses(x))
+        has_backward_loop = any(isinstance(reader, While) for reader in readers)
+        return Reason(
             f"the loop stacks {what}: for a scan's backward pass, wrap its body in jax.checkpoint; "
-            "attention in chunks of keys can be written whole, as the kernel stores no scores"
+            "attention in chunks of keys can be written whole, as the kernel stores no scores",
+            remedy="put jax.checkpoint around the body of the scan" if has_backward_loop else None,
         )
     if isinstance(op, Barrier):
-        return (
+        return Reason(
             f"{what} pass through an optimization_barrier; if a jax.checkpoint policy saves them, "
-            "let it recompute them"
+            "let it recompute them",
+            remedy="let jax.checkpoint's policy recompute attention's scores",
         )
     if op.name == "sdy.return" and op.parent and (wall := op.parent.wall or _wall_after(op.parent)):
         return f"{what} leave the shard_map, and can't be computed again in its gradient: {wall}"
     if op.name.endswith(".return"):
-        return f"{what} are returned, and a fused kernel never stores them"
+        remedy = "return attention's probabilities only when they are wanted"
+        return Reason(f"{what} are returned, and a fused kernel never stores them", remedy=remedy)
     return f"{what} are used by {_named(op)}, and a fused kernel never stores them"
 
 
@@ -104,9 +105,10 @@ def asking_for_precision(products: Iterable[Dot], dtype: DType) -> Iterator[str]
             ):
                 yield "a product names its algorithm, which a fused kernel would not keep"
         elif product.asks_highest_precision:
-            yield (
+            yield Reason(
                 'a product in f32 has precision "highest", from its own argument or from '
-                "jax_default_matmul_precision, and a fused kernel has less"
+                "jax_default_matmul_precision, and a fused kernel has less",
+                remedy="leave attention's matmuls at the default precision",
             )
         elif not allows_tf32():
             yield NO_TF32

@@ -5,23 +5,23 @@ from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Dot
 
 
-def may_have_attention(survey: Dataflow) -> bool:
+def may_have_attention(flow: Dataflow) -> bool:
     """Whether an exponential comes after a product, and weights another or has heads.
 
     A classifier's softmax also lies between two products, the second being its gradient's. But the
     labels are added to it first.
     """
-    dots = [op for op in survey.products if isinstance(op, Dot)]
-    exponentials = survey.named("exponential", "exp2")
+    dots = [op for op in flow.products if isinstance(op, Dot)]
+    exponentials = flow.named("exponential", "exp2")
     if not dots or not exponentials:
         return False
 
     def of_scores(products: list[Dot]) -> list[Op]:
-        scores = survey.downstream(products, lambda op: not isinstance(op, Dot))
+        scores = flow.downstream(products, lambda op: not isinstance(op, Dot))
         return [op for op in exponentials if op.operand in scores]
 
     if of_scores([op for op in dots if op.dims.lhs_batch]):
         return True
     ends = ("add", "subtract", "reduce", "dot_general")
-    weights = survey.downstream(of_scores(dots), lambda op: op.short_name not in ends)
+    weights = flow.downstream(of_scores(dots), lambda op: op.short_name not in ends)
     return any(not weights.isdisjoint(op.operands) for op in dots)

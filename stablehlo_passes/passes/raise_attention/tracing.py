@@ -73,7 +73,7 @@ class ScoreTrace(Trace[ScoreTerms]):
             self._visit(op)
         except Declined as problem:
             is_backward = is_backward or not self._backward.isdisjoint(op.results)
-            self.problems.append(reasons.UNKNOWN_GRADIENT if is_backward else str(problem))
+            self.problems += [reasons.UNKNOWN_GRADIENT] if is_backward else problem.reasons
 
     def leaves_block(self, value: Value) -> None:
         self.problems.append("a loop or a branch uses the scores or the probabilities")

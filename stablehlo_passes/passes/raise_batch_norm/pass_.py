@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stablehlo_passes.composites.batch_norm import BatchNorm, Phase, emit_batch_norm
-from stablehlo_passes.framework.passes import Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.passes import Gain, Tuning, option
 from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.passes.raise_batch_norm.guesses import BatchNormGuess, guesses_at
 from stablehlo_passes.recognition.formulas import Formula, Polynomial, Search, parameter, rsqrt

@@ -10,18 +10,14 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.dataflow import Dataflow
-from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.backends import lowerings
-from stablehlo_passes.backends.chunks.lowering import CrossEntropyInChunks
-from stablehlo_passes.backends.chunks.parts import CHUNKED
 from stablehlo_passes.composites import cross_entropy
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
+from stablehlo_passes.framework.lowering import lowering_for
+from stablehlo_passes.framework.passes import Gain, PassContext, Tuning, option
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
-from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, walls
+from stablehlo_passes.ir.effects import CHUNKED
 from stablehlo_passes.ir.ops import Dot
 from stablehlo_passes.ir.ordering import early_users
 from stablehlo_passes.passes.raise_cross_entropy.region import Readers
@@ -40,26 +36,22 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
     """Find a product, its softmax cross-entropy and their gradients, and make a composite."""
 
     name = "raise-cross-entropy"
-    gain = Gain(
-        "{count} cross-entropy layer{s} in chunks",
-        inevitable="too small|would take the memory|1% of the time",
-        saves="memory",
-    )
+    gain = Gain("{count} cross-entropy layer{s} computed in chunks", saves="memory")
     kind = "cross_entropy"
     anchors = ("dot_general",)
     tuned_by = Tuning([{"only_profitable": False}])
 
     only_profitable: bool = option(
-        False, "raise only where chunks save a tenth of the memory for under 1% of the time"
+        False, "raise only where chunks save a tenth of the memory for under 2% of the time"
     )
 
     def run(self, context: PassContext) -> None:
         simplify_once(context.rewriter)
-        self.visit_anchors(Search(context, ConstantValues(), Shardings(context.module)))
+        self.visit_anchors(Search(context, ConstantValues()))
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        sizes = (op.result.type.nbytes for op in survey.products if op.is_static)
-        return bool(survey.named("exponential", "exp2")) and max(sizes, default=0) >= _FEWEST_BYTES
+    def may_gain(self, flow: Dataflow) -> bool:
+        sizes = (op.result.type.nbytes for op in flow.products if op.is_static)
+        return bool(flow.named("exponential", "exp2")) and max(sizes, default=0) >= _FEWEST_BYTES
 
     def guesses(self, anchor: Op, search: Search) -> Iterator[Guess]:
         assert isinstance(anchor, Dot)
@@ -79,11 +71,10 @@ class RaiseCrossEntropy(Recognizer[Guess, Logits]):
         readers, position = guess
         logits = readers.logits(position)
         decline_if_any(walls.reasons(logits.ops))
-        form, target = (logits, search.shardings), search.context.target
+        form = logits, search.shardings
+        lowering = lowering_for(self.kind, form, search.context.target)
         if self.only_profitable:
-            decline_if_any(lowerings.obstacles_to_a_gain(self.kind, form, target))
-        else:
-            decline_if_any(CrossEntropyInChunks.obstacles(form, target))
+            lowering.require_gain(form, {}, search.context)
         return logits
 
     def emit(self, match: Logits, replacement: Replacement) -> Sequence[str]:

@@ -20,74 +20,45 @@ from dataclasses import dataclass
 import numpy as np
 
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
-from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.framework.passes import Pass, PassContext, Tuning, option
-from stablehlo_passes.framework.reporting.gains import Gain
-from stablehlo_passes.framework.target import Target, allows_tf32
+from stablehlo_passes.framework.passes import Gain, PassContext, option
+from stablehlo_passes.framework.rule import Rewrite, Rule
+from stablehlo_passes.framework.target import allows_tf32
 from stablehlo_passes.ir import Builder, Value
-from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Convolution, Window
 from stablehlo_passes.ir.precision import uses_tf32
-from stablehlo_passes.ir.types import HALF_TYPES, Array, has_zero, is_float, type_name
+from stablehlo_passes.ir.types import HALF_TYPES, Array, has_zero, is_float
 from stablehlo_passes.passes.space_to_depth.blocks import Axes, Blocks
 
 _TENSOR_CORE_CHANNELS = 8
-_MIN_OPERATIONS = 1e9
-_MAX_WORK_GROWTH = 2.5
-"""Allows a 7x7 filter of stride 2 over RGB, whose 147 terms become 288."""
 
 
 @dataclass(frozen=True)
-class SpaceToDepth(Pass):
+class SpaceToDepth(Rule[Convolution]):
     """Turn a strided convolution over few channels, and its filter gradient, into dense ones."""
 
     name = "space-to-depth"
-    gain = Gain("{count} strided convolution{s} made dense", inevitable="to pay")
+    gain = Gain("{count} strided convolution{s} made dense")
     exact = False
-    tuned_by = Tuning([{"only_profitable": False}])
+    root = Convolution
 
     max_channels: int = option(4, "the most input channels that count as few", minimum=1)
-    only_profitable: bool = option(False, "rewrite only large convolutions on tensor cores")
 
-    def may_gain(self, survey: Dataflow, target: Target) -> bool:
-        convolutions = [op for op in survey.products if isinstance(op, Convolution)]
-        if not all(op.is_static for op in convolutions):
-            return True
-        strided = (_Strided(op, counts_on_tf32=False) for op in convolutions)
-        return any(x.has_blocks and x.blocks.channels <= self.max_channels for x in strided)
+    def is_candidate(self, op: Convolution) -> bool:
+        if op.is_static:
+            strided = _Strided(op, counts_on_tf32=False)
+            return strided.has_blocks and strided.blocks.channels <= self.max_channels
+        is_strided = math.prod(op.window.strides) > 1 and not op.is_grouped
+        is_known = is_strided and op.rhs.is_static
+        return is_known and op.rhs.shape[op.dims.kernel_input] <= self.max_channels
 
-    def run(self, context: PassContext) -> None:
-        # Shardings are known only for the original values, so every decision comes first.
-        shardings, chosen = Shardings(context.module), []
-        for op in ops_outside_own_decompositions(context.module):
-            if not isinstance(op, Convolution):
-                continue
-            if not op.is_static:
-                if self._has_a_stems_filter(op):
-                    with context.attempt(op):
-                        op.require_static()
-                continue
-            strided = _Strided(op, self.only_profitable and context.target.capability >= 80)
-            if strided.has_blocks and strided.blocks.channels <= self.max_channels:
-                with context.attempt(op):
-                    strided.require_plain_window()
-                    if self.only_profitable:
-                        strided.require_gain()
-                    strided.require_whole_images(shardings)
-                    chosen.append(strided)
-
-        for strided in chosen:
-            if not (conv := strided.conv).is_erased:
-                with context.attempt(conv):
-                    context.rewritten(f"made {strided} dense", conv.source)
-                    context.rewriter.replace(conv, strided.build_dense(context.rewriter))
-
-    def _has_a_stems_filter(self, conv: Convolution) -> bool:
-        is_strided = math.prod(conv.window.strides) > 1 and not conv.is_grouped
-        is_known = is_strided and conv.rhs.is_static
-        return is_known and conv.rhs.shape[conv.dims.kernel_input] <= self.max_channels
+    def rewrite(self, op: Convolution, context: PassContext) -> Rewrite:
+        op.require_static()
+        strided = _Strided(op, self.only_profitable and context.target.capability >= 80)
+        strided.require_plain_window()
+        strided.require_whole_images(context.shardings)
+        return Rewrite(f"made {strided} dense", strided.build_dense(context.rewriter))
 
 
 class _Strided:
@@ -108,8 +79,7 @@ class _Strided:
             self.filter_axes = Axes(dims.kernel_spatial, dims.kernel_input)
             self.outputs = [conv.result.shape[dim] for dim in dims.output_spatial]
         in_tf32 = counts_on_tf32 and uses_tf32(conv) and allows_tf32()
-        self._uses_tensor_cores = conv.lhs.dtype in HALF_TYPES or in_tf32
-        alignment = _TENSOR_CORE_CHANNELS if self._uses_tensor_cores else 1
+        alignment = _TENSOR_CORE_CHANNELS if conv.lhs.dtype in HALF_TYPES or in_tf32 else 1
         self.taps = [self.filter.shape[dim] for dim in self.filter_axes.spatial]
         pairs = list(zip(self.taps, strides, strict=True))
         if is_float(conv.lhs.dtype):
@@ -161,18 +131,6 @@ class _Strided:
                 blocks[start : start + self.blocks.size[i]] += 1
             shares = shares / blocks.reshape([-1 if d == dim else 1 for d in range(shares.ndim)])
         return shares
-
-    def require_gain(self) -> None:
-        conv, blocks = self.conv, self.blocks
-        if not self._uses_tensor_cores:
-            name = type_name(conv.lhs.dtype)
-            raise Declined(f"space-to-depth is not known to pay in {name} without tensor cores")
-        terms = conv.rhs.type.size // conv.rhs.shape[conv.dims.kernel_output]
-        if 2 * terms * conv.result.type.size < _MIN_OPERATIONS:
-            raise Declined("the convolution is too small for the rearranged copy to pay")
-        growth = math.prod(self.block_taps) * blocks.depth / math.prod(self.taps) / blocks.channels
-        if growth > _MAX_WORK_GROWTH:
-            raise Declined(f"the dense convolution would do {growth:.1f} times the work")
 
     def require_whole_images(self, shardings: Shardings) -> None:
         rearranged = ((self.conv.lhs, self.image_axes), (self.filter, self.filter_axes))

@@ -17,10 +17,9 @@ from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module, Rewriter
 from stablehlo_passes.ir.ops import Call, main_of
-from stablehlo_passes.runtime import guards, jax_internals, primitive, wrapping
+from stablehlo_passes.runtime import estimates, guards, jax_internals, primitive, wrapping
 from stablehlo_passes.runtime.jax_internals import Program
 from stablehlo_passes.runtime.policy import LATEST_REPORTS, Policy
-from stablehlo_passes.runtime.suggestions import suggestion
 
 _AROUND_A_CALL = ("func.return", "sdy.sharding_constraint", "stablehlo.create_token")
 
@@ -79,15 +78,13 @@ class ProgramRewriter:
         if _is_from_optimize(original, primitive.whole_functions(program.module)):
             return None, LATEST_REPORTS.get(program.module, report)
         arguments = main_of(original).body.arguments
-        survey = Dataflow(original, [arguments[index] for index in constants])
-        if not self._may_gain(survey, target):
-            steps = self._steps(target)
-            report.suggestion = suggestion(survey, steps, target, lambda: reading.read(original))
+        flow = Dataflow(original, [arguments[index] for index in constants])
+        if not self._may_gain(flow, target):
+            estimates.add_to_unchanged(report, flow, lambda: reading.read(original), target)
             return None, report
         self._policy.forget_warnings()
         with guards.lifted(), jax_internals.outside_traces_and_meshes():
-            module = self._policy.rewrite(lambda: _copy(original, constants), site)
-        report = self._policy.reports[program.module]
+            module, report = self._policy.outcome(lambda: _copy(original, constants), site)
         if module is None or not report.rewrites():
             return None, report
         self._policy.adapt_to_platform(module, site)
@@ -95,14 +92,14 @@ class ProgramRewriter:
         # A fresh context holds none of the constants that the passes made and dropped.
         return program.with_module(reading.read(module).raw, options), report
 
-    def _may_gain(self, survey: Dataflow, target: Target) -> bool:
+    def _may_gain(self, flow: Dataflow, target: Target) -> bool:
         """Passes and options that the user chose always run."""
         if self.pipeline not in pipelines.PIPELINES:
             return True
-        if self._policy.tune and survey.products:  # It tries more than the pipeline has.
+        if self._policy.tune and flow.products:  # It tries more than the pipeline has.
             return True
         try:
-            return any(step.may_gain(survey, target) for step in self._steps(target))
+            return any(step.may_gain(flow) for step in self._steps(target))
         except Exception:  # Left to the passes, which report what they can't handle, or fall back.
             return True
 

@@ -3,8 +3,8 @@
 import dataclasses
 import warnings
 
-from stablehlo_passes.framework.target import Target
-from stablehlo_passes.framework.trials import Sample, Trials
+from stablehlo_passes.framework.target import Target, Trials
+from stablehlo_passes.framework.trials import Sample
 from stablehlo_passes.runtime.first_use import agreement
 from stablehlo_passes.runtime.first_use.device import device_for
 from stablehlo_passes.runtime.first_use.trial import verdict_on

@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from stablehlo_passes.framework.report import Entry, Report
-from stablehlo_passes.framework.reporting import gains
-from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
@@ -27,8 +25,6 @@ from stablehlo_passes.runtime.freezing.splitting import (
 )
 from stablehlo_passes.runtime.policy import Policy
 from stablehlo_passes.runtime.wrapping import Function, named_after
-
-gains.declare("freeze", Gain("the work on the weights done only once"))
 
 _PLACING_OPTIONS = ("out_shardings", "device", "backend")
 
@@ -105,8 +101,8 @@ class Stage:
                     module.frozen_arguments[argument] = array
             return module
 
-        module = self._module = self._policy.rewrite(copy_with_values, site)
-        self.report = self._policy.reports[site.host_module]
+        module, self.report = self._policy.outcome(copy_with_values, site)
+        self._module = module
         if module is None:
             return
         module.frozen_arguments.clear()
@@ -135,6 +131,7 @@ class Stage:
                 f"their {len(preparation.results)} results take {megabytes:.1f} MB"
             )
             self.report.entries.append(Entry("freeze", "rewritten", message))
+            self.report.summary.append("the work on the weights done only once")
 
     def buffers(self, weights: Sequence[Any], cache: dict[Any, list[Any]]) -> Buffers:
         """Signatures that prepare the weights alike, on the same devices, share through `cache`."""

@@ -3,11 +3,12 @@
 import jax
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.loops import trip_count
 from stablehlo_passes.errors import Declined, InputError
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io.outlining import SHARDINGS_UNKNOWN
 from stablehlo_passes.ir import Module, Op, effects
-from stablehlo_passes.ir.ops import Compare, CustomCall, While
+from stablehlo_passes.ir.ops import CustomCall, While
 from stablehlo_passes.runtime import execution
 from stablehlo_passes.runtime.runnable import check_runnable
 
@@ -31,7 +32,7 @@ def platform_to_tune_on(module: Module, target: Target) -> str:
     except InputError as error:
         raise Declined(str(error)) from None
     constants = ConstantValues()
-    if not all(_is_counted(loop, constants) for loop in module.find(While)):
+    if any(trip_count(loop, constants) is None for loop in module.find(While)):
         raise Declined("a loop's length depends on its data, so it might not end on other data")
     return platform
 
@@ -41,21 +42,3 @@ def _has_effect(op: Op) -> bool:
         # Even a callback that is declared pure runs the user's Python.
         return bool(op.attribute("has_side_effect")) or "python" in op.target
     return op.name in effects.TRANSFERS
-
-
-def _is_counted(loop: While, constants: ConstantValues) -> bool:
-    """Whether it runs while a counter, which grows by a constant, is below a constant."""
-    condition = loop.regions[0]
-    test = condition.returned[0].producer
-    if not isinstance(test, Compare) or test.direction != "LT":
-        return False
-    counter, limit = test.operands
-    if counter not in condition.arguments or not constants.is_from_constants(limit):
-        return False
-    step = loop.body.returned[counter.index].producer
-    return (
-        step is not None
-        and step.short_name == "add"
-        and step.operand is loop.body.arguments[counter.index]
-        and constants.is_from_constants(step.operands[1])
-    )

@@ -14,21 +14,18 @@ from stablehlo_passes import pipelines
 from stablehlo_passes.errors import Declined, InputError
 from stablehlo_passes.framework.passes import Pass, format_option
 from stablehlo_passes.framework.report import Entry, Report
-from stablehlo_passes.framework.reporting import gains
-from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.framework.xla_flags import CompilerOptions
 from stablehlo_passes.io import writing
 from stablehlo_passes.ir import Module
-from stablehlo_passes.pipelines import run_on_a_copy
 from stablehlo_passes.runtime import arguments, execution, progress, timing
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
+from stablehlo_passes.runtime.session import Session
 from stablehlo_passes.runtime.tuning import cache, choices, eligibility
 from stablehlo_passes.runtime.tuning.cache import Finding, Verdict
 
 NAME = "tune"
-gains.declare(NAME, Gain(""))
 
 _LEAST_GAIN = 0.01
 _WHOLE = "the whole pipeline"
@@ -141,7 +138,8 @@ class _Tuner:
     def _candidate(self, steps: Sequence[Pass], options: CompilerOptions) -> _Candidate:
         target = self._setup.target.under(options)
         with progress.step("rewriting"):
-            module, report = run_on_a_copy(self._copy_module, _text(steps), target)
+            session = Session(_text(steps), target, self._setup.required, estimates=False)
+            module, report = session.rewrite(self._copy_module)
         if self._platform == "cpu":
             adapt_for_cpu(module)
         return _Candidate(steps, options, module, report)

@@ -16,8 +16,7 @@ from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.io import reading, writing
 from stablehlo_passes.ir import guard
 from stablehlo_passes.ir.effects import OWN_REGION, ops_outside_own_decompositions
-from stablehlo_passes.pipelines import run_on_a_copy
-from stablehlo_passes.runtime import policy
+from stablehlo_passes.runtime.session import Session
 from tests.support import lowered_for_cuda, normal, relative_error
 
 PIPELINE = "raise-attention,cudnn-attention"
@@ -71,14 +70,18 @@ def rewriting_each_module_once():
     """A function is lowered to be shown, to be run and for CUDA, mostly to the same module."""
     results = {}
 
-    def run(copy_module, pipeline, target):
-        key = writing.to_text(copy_module()), pipeline, target
+    rewrite = Session.rewrite
+
+    def run(session, copy_module, module=None):
+        if module:
+            return rewrite(session, copy_module, module)
+        key = writing.to_text(copy_module()), session.pipeline, session.target, *session.required
         if key not in results:
-            results[key] = run_on_a_copy(copy_module, pipeline, target)
+            results[key] = rewrite(dataclasses.replace(session, estimates=False), copy_module)
         module, report = results[key]
         return reading.read(module), dataclasses.replace(report, entries=[*report.entries])
 
-    with mock.patch.object(policy, "run_on_a_copy", run):
+    with mock.patch.object(Session, "rewrite", run):
         yield
 
 

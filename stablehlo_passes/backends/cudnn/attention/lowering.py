@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.backends.cudnn.attention import expansion, samples, support
 from stablehlo_passes.backends.cudnn.attention.emission import Emitter, bias_shape
 from stablehlo_passes.backends.cudnn.attention.samples import AttentionSample
-from stablehlo_passes.backends.lowering import Lowering
 from stablehlo_passes.composites.attention import ops
 from stablehlo_passes.composites.attention.description import Form
-from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
+from stablehlo_passes.framework.lowering import Lowering
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value
@@ -22,8 +22,11 @@ from stablehlo_passes.ir.guard import guarded
 from stablehlo_passes.ir.ops import Composite, Dot, called_function
 from stablehlo_passes.ir.precision import Rounding
 
+_SHORTEST_PRICED = 16
+"""With fewer queries, as in decoding, the kernel leaves most cores idle, and its time is unknown."""
 
-class AttentionOnCudnn(Lowering[Form]):
+
+class AttentionOnCudnn(Lowering[Form], kind="attention"):
     """Lowers both ops of a layer, or neither."""
 
     pass_name = "cudnn-attention"
@@ -44,11 +47,25 @@ class AttentionOnCudnn(Lowering[Form]):
 
     @classmethod
     def obstacles(cls, form: Form, target: Target) -> Iterator[str]:
-        return support.obstacles(form, target)
+        yield from support.obstacles(form, target)
+        if target.trials and (reason := target.trials.not_to_raise.get(support.unsharded(form))):
+            yield reason
 
     @classmethod
-    def obstacles_to_a_gain(cls, form: Form, target: Target) -> Iterator[str]:
-        return support.obstacles_to_a_gain(form, target)
+    def require_gain(cls, form: Form, values: Mapping[Value, Value], context: PassContext) -> None:
+        """Builds the calls and all that surrounds them, only to price that."""
+        queries, keys = form.sizes.queries, form.sizes.keys
+        if min(queries, keys) < _SHORTEST_PRICED and not context.is_required:
+            text = f"{queries}x{keys} scores are too few for cuDNN to pay"
+            raise Declined(Reason(text, Cause.NO_GAIN))
+        rewriter, lowered = context.rewriter, dict(values)
+        composites = [op for op in rewriter.created if isinstance(op, Composite)]
+        with rewriter.tentatively():
+            for op in composites:
+                rewriter.insert_before(op)
+                results = _lowered(rewriter, op, context.target, itertools.count(1))
+                lowered.update(zip(op.results, results, strict=True))
+            context.require_gain(lowered)
 
     def composites(self) -> list[Composite]:
         return self._composites
@@ -59,34 +76,40 @@ class AttentionOnCudnn(Lowering[Form]):
         if self.shardings.automatic_axes(op):
             raise Declined("XLA would gather the shards: the op is not manually sharded")
         context, source, instance = self.context, op.source, ops.Instance.read(op)
-        b, form = LabelledBuilder(context.rewriter), instance.form
+        form = instance.form
         decline_if_any(self._obstacles[_layer(form)])
         rounding = _rounding(self._symbols[called_function(op)], form)
-        emitter = Emitter(b, instance.attention, form, context.target, self._serials)
-        results: Sequence[Value]
-        if instance.residuals:
-            results = instance.backward_results(b, emitter.backward(instance.residuals))
-        else:
-            results = instance.forward_results(b, *emitter.forward())
-        if instance.has_doubt:
-            results = [*results, b.either(*emitter.doubts).value]
-        elif emitter.doubts:  # No caller will compute it again, so the decomposition must.
-            doubt, original = b.either(*emitter.doubts).value, partial(_decomposed, b.plain, op)
-            results = guarded(b.plain, doubt, results, op.operands, original)
-        context.rewriter.replace(op, *results)
+        context.rewriter.replace(op, *_lowered(context.rewriter, op, context.target, self._serials))
         done = f"cuDNN {'backward' if instance.residuals else 'forward'} call: {form.sizes}"
         context.rewritten(done, source, rounding=rounding)
 
     def _obstacles_to(self, instance: ops.Instance) -> list[str]:
         """With those that a form does not show: the size of the bias, and a failed trial."""
         form, target = instance.form, self.context.target
-        if foreseen := list(self.obstacles(form, target)):
+        if foreseen := list(support.obstacles(form, target)):
             return foreseen
         shape, trials = bias_shape(instance.attention, form, target), target.trials
         reason = support.obstacle_to_a_bias(shape) if shape else None
         if trials and (reason := reason or trials.refusal(AttentionSample.like(form, shape))):
             trials.not_to_raise[support.unsharded(form)] = reason
         return [reason] if reason else []
+
+
+def _lowered(
+    builder: Builder, op: Composite, target: Target, serials: Iterator[int]
+) -> Sequence[Value]:
+    b, instance = LabelledBuilder(builder), ops.Instance.read(op)
+    emitter = Emitter(b, instance.attention, instance.form, target, serials)
+    if instance.residuals:
+        results = instance.backward_results(b, emitter.backward(instance.residuals))
+    else:
+        results = instance.forward_results(b, *emitter.forward())
+    if instance.has_doubt:
+        return [*results, b.either(*emitter.doubts).value]
+    if emitter.doubts:  # No caller will compute it again, so the decomposition must.
+        doubt, original = b.either(*emitter.doubts).value, partial(_decomposed, builder, op)
+        return guarded(builder, doubt, results, op.operands, original)
+    return results
 
 
 def _decomposed(b: Builder, op: Composite, *operands: Value) -> Sequence[Value]:

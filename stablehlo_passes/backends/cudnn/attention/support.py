@@ -1,4 +1,4 @@
-"""Which attention cuDNN runs, and which it runs faster than XLA's own code."""
+"""Which attention cuDNN runs."""
 
 import dataclasses
 import math
@@ -23,17 +23,6 @@ _CUDNN_FOR_WIDE_INFERENCE = (9, 10, 2)
 _CUDNN_FOR_WIDE_TRAINING_ON_BLACKWELL = (9, 23)
 _CUDNN_FOR_SCORE_MOD = (9, 13)
 _JAXLIB_FOR_SCORE_MOD = (0, 11, 2)
-
-# From estimates, not from measurements: see "What default takes" in docs/attention.md.
-_SHORTEST_THAT_PAYS = 16
-_SHORTEST_IN_F32 = 128
-_ROWS_THAT_COST_MORE_THAN_LAUNCHES = 1 << 14
-_SHORTEST_WITH_DROPOUT, _SHORTEST_WITH_LITTLE_ROOM = 256, 512
-_CAUSAL_SHARE = 0.6
-_WIDE_HEAD_SPEED_UP = 1.55
-_WORK_THAT_PAYS_PER_BYTE = 32
-"""Heads of 64 in half precision, without a causal mask, just break even."""
-_AMPLE_ROOM = 1.5
 
 
 def capability_of(target: Target) -> int:
@@ -81,22 +70,6 @@ def obstacles_to_any_attention(target: Target) -> Iterator[str]:
     if cudnn < (oldest := _CUDNN_FOR_A_GPU.get(capability, ())):
         needed = f"cuDNN {spelled(oldest)} or later, not {spelled(cudnn)}"
         yield f"attention on sm_{capability} needs {needed}"
-
-
-def obstacles_to_a_gain(form: Form, target: Target) -> Iterator[str]:
-    """Those, and each reason why it would run no faster."""
-    yield from obstacles(form, target)
-    if target.trials and (reason := target.trials.not_to_raise.get(unsharded(form))):
-        yield reason
-    sizes = form.sizes
-    is_short = _length(sizes) < _SHORTEST_IN_F32
-    has_many_rows = sizes.batch * sizes.heads * sizes.queries >= _ROWS_THAT_COST_MORE_THAN_LAUNCHES
-    if min(sizes.queries, sizes.keys) < _SHORTEST_THAT_PAYS:
-        yield f"{sizes.queries}x{sizes.keys} scores are too few for cuDNN to pay"
-    elif form.dropout_size:
-        yield from _obstacles_to_a_gain_with_dropout(form)
-    elif form.dtype == F32 and form.is_training and is_short and has_many_rows:
-        yield f"{sizes.queries}x{sizes.keys} scores are too few to pay for scaling f32 into f16"
 
 
 def obstacle_to_a_bias(shape: Sequence[int]) -> str | None:
@@ -160,25 +133,6 @@ def _largest_head(form: Form, target: Target) -> int:
     is_recent = cudnn >= _CUDNN_FOR_WIDE_TRAINING_ON_BLACKWELL
     is_wide = capability // 10 == _BLACKWELL // 10 and is_recent and not form.has_bias_gradient
     return WIDE_HEAD if is_wide else NARROW_HEAD
-
-
-def _obstacles_to_a_gain_with_dropout(form: Form) -> Iterator[str]:
-    """The two calls cost more with larger heads, and the passes that they save do not."""
-    sizes, why = form.sizes, "dropout takes two calls, which don't pay"
-    work: float = max(sizes.depth, sizes.value_depth)
-    work /= _WIDE_HEAD_SPEED_UP if work >= NARROW_HEAD else 1
-    work *= _CAUSAL_SHARE if form.options.causal and not form.options.cap else 1
-    room = _WORK_THAT_PAYS_PER_BYTE * form.dtype.itemsize / work
-    shortest = _SHORTEST_WITH_DROPOUT if room >= _AMPLE_ROOM else _SHORTEST_WITH_LITTLE_ROOM
-    if room < 1:
-        yield f"{why} with heads of {sizes.depth} in {type_name(form.dtype)}"
-    elif _length(sizes) < shortest:
-        yield f"{why} for {sizes.queries}x{sizes.keys} scores"
-
-
-def _length(sizes: Sizes) -> float:
-    """That of a self-attention with as many scores for each row of q, k and v."""
-    return 2 * sizes.queries * sizes.keys / (sizes.queries + sizes.keys)
 
 
 def _obstacles_to_a_cap(form: Form, target: Target) -> Iterator[str]:

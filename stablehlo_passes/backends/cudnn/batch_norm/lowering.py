@@ -6,9 +6,9 @@ from stablehlo_passes.backends.cudnn.batch_norm.calls import Activation
 from stablehlo_passes.backends.cudnn.batch_norm.emission import Emitter, call_for, gradients_of
 from stablehlo_passes.backends.cudnn.batch_norm.epilogue import Epilogue, epilogue_of
 from stablehlo_passes.backends.cudnn.batch_norm.samples import BatchNormSample
-from stablehlo_passes.backends.lowering import Lowering
 from stablehlo_passes.composites.batch_norm import BatchNorm
 from stablehlo_passes.errors import Declined, decline_if_any
+from stablehlo_passes.framework.lowering import Lowering
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op
@@ -21,7 +21,7 @@ _WITH = {
 }
 
 
-class BatchNormOnCudnn(Lowering[BatchNorm]):
+class BatchNormOnCudnn(Lowering[BatchNorm], kind="batch_norm"):
     """Lowers a training op together with its gradients, which take what its call saves."""
 
     pass_name = "cudnn-batch-norm"

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.framework.trials import Sample
@@ -23,6 +23,8 @@ class Lowering(ABC, Generic[FormT]):
     A form describes a composite without its values, so that a recognizer can ask before it emits.
     """
 
+    by_kind: ClassVar[dict[str, list[type["Lowering[Any]"]]]] = {}
+    """Through this a recognizer asks the back ends, without knowing any. The first is preferred."""
     pass_name: ClassVar[str]
     """The pass that applies it."""
     expansions: ClassVar[Mapping[str, Expansion]] = {}
@@ -30,8 +32,12 @@ class Lowering(ABC, Generic[FormT]):
     samples: ClassVar[Sequence[Sample]] = ()
     """A small program for each kind of call, for `doctor` to try."""
 
+    def __init_subclass__(cls, kind: str, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        Lowering.by_kind.setdefault(kind, []).append(cls)
+
     def __init__(self, context: PassContext) -> None:
-        self.context, self.shardings = context, Shardings(context.module)
+        self.context, self.shardings = context, context.shardings
 
     @classmethod
     @abstractmethod
@@ -39,9 +45,9 @@ class Lowering(ABC, Generic[FormT]):
         """Each reason why it does not support the form on that target."""
 
     @classmethod
-    def obstacles_to_a_gain(cls, form: FormT, target: Target) -> Iterable[str]:
-        """Those, and each reason why it would be no faster than XLA's own code."""
-        return cls.obstacles(form, target)
+    def require_gain(cls, form: FormT, values: Mapping[Value, Value], context: PassContext) -> None:
+        """Declines unless what a recognizer has built for those values pays, once it is lowered."""
+        context.require_gain(values)
 
     @abstractmethod
     def composites(self) -> Sequence[Op]:
@@ -57,3 +63,13 @@ class Lowering(ABC, Generic[FormT]):
                 with self.context.attempt(op):
                     self.emit(op)
         self.context.rewriter.erase_unused_functions()
+
+
+def lowering_for(kind: str, form: object, target: Target) -> type[Lowering[Any]]:
+    """The first that supports the form. Declines with the obstacles of all, if none does."""
+    obstacles: list[str] = []
+    for lowering in Lowering.by_kind[kind]:
+        if not (found := list(lowering.obstacles(form, target))):
+            return lowering
+        obstacles += found
+    raise Declined(*obstacles)

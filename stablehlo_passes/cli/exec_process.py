@@ -14,9 +14,10 @@ from stablehlo_passes.errors import Error
 from stablehlo_passes.framework import plugins
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.reporting import storage
+from stablehlo_passes.framework.reporting.entries import counted
 from stablehlo_passes.framework.reporting.printing import wrapped
 from stablehlo_passes.framework.reporting.rows import rows
-from stablehlo_passes.framework.reporting.verdict import advice, counted
+from stablehlo_passes.framework.reporting.verdict import next_step
 from stablehlo_passes.pipelines import register
 from stablehlo_passes.runtime import progress
 from stablehlo_passes.runtime.enabling.switch import Enabled
@@ -37,7 +38,7 @@ class Settings(NamedTuple):
         return Policy(self.pipeline, self.target, (), self.fallback, self.tune, trial=self.trial)
 
 
-class Session:
+class Recorder:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._process = settings, os.getpid()
         for path in settings.plugins:
@@ -74,7 +75,7 @@ def save(reports: Sequence[Report], path: str) -> None:
 
 def _summary(reports: Sequence[Report], verbose: bool) -> Iterator[str]:
     """Most programs are single ops, and are only counted."""
-    notable = [x for x in reports if rows(x, verbose) or x.suggestion]
+    notable = [x for x in reports if rows(x, verbose) or x.advice]
     others = len(reports) - len(notable)
     rest = f"{others if notable else 'all'} with nothing to gain" if others else ""
     heading = ", ".join(filter(None, (f"JAX compiled {counted(len(reports), 'program')}", rest)))
@@ -87,5 +88,5 @@ def _summary(reports: Sequence[Report], verbose: bool) -> Iterator[str]:
         yield from wrapped(f"{name}: {verdict}", "  ", "    ")
     if notable:
         yield "--verbose prints each report, and --report FILE saves them."
-    elif reports and (hint := advice(reports[-1])):
+    elif reports and (hint := next_step(reports[-1])):
         yield from wrapped(hint)

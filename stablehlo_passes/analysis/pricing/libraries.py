@@ -1,0 +1,137 @@
+"""The time that a library's kernel needs for its arithmetic, apart from its traffic to memory.
+
+What a pass knows about XLA's choice of kernels is stated here, and nowhere else.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+
+from stablehlo_passes.analysis.convolutions import is_filter_gradient, runs_as_plain_loops_on_cpu
+from stablehlo_passes.analysis.pricing.rates import CPU, Rates
+from stablehlo_passes.ir import Op, Value
+from stablehlo_passes.ir.ops import Convolution, CustomCall, Dot, Product, Reverse
+from stablehlo_passes.ir.precision import uses_tf32
+from stablehlo_passes.ir.sharding import unconstrained
+from stablehlo_passes.ir.types import F16, F32, HALF_TYPES, DType, round_up
+
+LOAD_BYTES = 16
+"""Tensor cores reach their full rate only on rows that start at a multiple of this."""
+_MISALIGNED_MATMUL = 1 / 3
+"""The share of that rate which remains. Padding GPT-2's vocabulary by hand gained about 3x."""
+_MISALIGNED_CONVOLUTION = 1 / 2
+_CONVOLUTION = 3 / 4
+"""Of a matmul's rate, since it must also gather each pixel's neighbours."""
+_TILE_BYTES = 128
+"""A convolution sums over this much of each pixel at once, also if it has fewer channels."""
+_ATTENTION = 2 / 3
+"""Of a matmul's rate, since the tensor cores wait for the softmax."""
+_WITH_BIAS = 1 / 2
+_SCORE_TILE = 64
+_SORT_PASSES = 8
+"""A radix sort of 32 bits reads and writes everything four times."""
+
+# Nanoseconds on the CPU of the table of rates. `python -m benchmarks.cpu_rates` measures them.
+_CALL = 20_000
+_GATHERING = 2.5
+"""For each tap of each pixel's patch."""
+_PLAIN_LOOP, _UNROLLED_LOOP = 0.7, 0.25
+"""For each multiplication. LLVM unrolls the loops over a filter of under `_FEW_WEIGHTS`."""
+_FEW_WEIGHTS = 256
+_CPU_TILE = 16
+"""Output channels. In three dimensions, or in a type such as f64, gathering is that much slower."""
+_CPU_HALF_DEPTH = 24
+"""A matmul that sums this many terms runs at half the rate."""
+
+
+def arithmetic_seconds(op: Op, operands: Sequence[Value], rates: Rates) -> float:
+    """`operands` are the op's own, or those that a rewrite would give it."""
+    if isinstance(op, Dot):
+        return _matmul(op, operands, rates)
+    if isinstance(op, Convolution):
+        return _cpu_convolution(op) if rates is CPU else _gpu_convolution(op, operands, rates)
+    if isinstance(op, CustomCall) and op.target.startswith("__cudnn$fmha"):
+        return _attention(op, rates)
+    if op.short_name in ("sort", "chlo.top_k"):
+        return _SORT_PASSES * sum(x.type.nbytes for x in operands) / rates.bytes_per_second
+    return 0
+
+
+def uses_tensor_cores(op: Product, rates: Rates) -> bool:
+    return rates.has_tensor_cores_for(op.lhs.dtype) and (op.lhs.dtype != F32 or uses_tf32(op))
+
+
+def _matmul(op: Dot, operands: Sequence[Value], rates: Rates) -> float:
+    dims, on_tensor_cores = op.dims, uses_tensor_cores(op, rates)
+    rate = rates.matmul_rate(op.lhs.dtype, on_tensor_cores)
+    if on_tensor_cores:
+        lhs, rhs = operands
+        sides = [
+            (lhs, dims.lhs_contracting),
+            (lhs, dims.lhs_free(lhs.rank)),
+            (rhs, dims.rhs_contracting),
+            (rhs, dims.rhs_free(rhs.rank)),
+        ]
+        # The side that holds a tensor's last dimension is its row. The result's is the columns.
+        rows = [(x, side) for x, side in sides if x.rank - 1 in side] + sides[-1:]
+        lengths = (math.prod(x.shape[dim] for dim in side) for x, side in rows)
+        if not all(length == 1 or _is_aligned(length, lhs.dtype) for length in lengths):
+            rate *= _MISALIGNED_MATMUL
+    depth = op.depth + _CPU_HALF_DEPTH * (rates is CPU)
+    return 2 * op.result.type.size * depth / rate
+
+
+def _gpu_convolution(op: Convolution, operands: Sequence[Value], rates: Rates) -> float:
+    dims, dtype, work = op.dims, op.lhs.dtype, float(op.multiplications)
+    # XLA takes a convolution for an input's gradient only if its filter comes from a `reverse`.
+    # Any other multiplies the zeros that dilation has inserted.
+    if isinstance(unconstrained(operands[1]).producer, Reverse) or math.prod(op.taps) == 1:
+        work /= math.prod(op.window.lhs_dilation)
+    inputs = op.rhs.shape[dims.kernel_input]
+    if is_filter_gradient(op):
+        inputs = op.result.shape[dims.output_batch]
+    if (op.is_grouped and inputs == 1) or not uses_tensor_cores(op, rates):
+        return 2 * work / rates.matmul_rate(dtype, on_tensor_cores=False)
+    share = min(1, inputs * dtype.itemsize / _TILE_BYTES)
+    is_aligned = _is_aligned(inputs, dtype) and _is_aligned(op.rhs.shape[dims.kernel_output], dtype)
+    if not is_aligned and dtype != F16:  # XLA pads f16 itself.
+        share = min(share, max(share, 1 / 2) * _MISALIGNED_CONVOLUTION)
+    rate = rates.matmul_rate(dtype, on_tensor_cores=True) * _CONVOLUTION * share
+    return 2 * work / rate if work else 0
+
+
+def _cpu_convolution(op: Convolution) -> float:
+    """The library gathers a patch for each pixel and group, and multiplies tiles of channels."""
+    dims, work, groups = op.dims, op.multiplications, op.feature_groups * op.batch_groups
+    outputs = op.rhs.shape[dims.kernel_output] // groups
+    rate = CPU.matmul_rate(op.lhs.dtype, on_tensor_cores=False) * _CONVOLUTION
+    slides = math.prod(op.taps) > 1 and any(op.result.shape[x] > 1 for x in dims.output_spatial)
+    if not work or (op.is_grouped and not slides):  # XLA writes it as other ops.
+        return 2 * work / rate
+    if runs_as_plain_loops_on_cpu(op):
+        is_unrolled = groups == 1 and op.rhs.type.size < _FEW_WEIGHTS
+        return work * (_UNROLLED_LOOP if is_unrolled else _PLAIN_LOOP) * 1e-9
+    is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES)
+    taps = op.result.type.size / outputs * math.prod(op.taps) if slides else 0
+    overhead = slides * _CALL + taps * _GATHERING * (1 if is_usual else _CPU_TILE)
+    return overhead * 1e-9 + 2 * work * round_up(outputs, _CPU_TILE) / outputs / rate
+
+
+def _attention(call: CustomCall, rates: Rates) -> float:
+    """The forward pass has two matmuls, and the backward pass five."""
+    q = call.operand
+    try:
+        config = json.loads(call.attribute("backend_config"))["cudnn_fmha_backend_config"]
+        batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
+    except (LookupError, TypeError, ValueError):  # XLA will refuse it, and say why.
+        return 0
+    scores = batch * heads * round_up(queries, _SCORE_TILE) * round_up(keys, _SCORE_TILE)
+    work: float = 2 * scores * q.shape[-1] * (5 if "Backward" in call.target else 2)
+    if "CAUSAL" in config.get("mask_type", ""):  # The tiles on the diagonal are computed whole.
+        work *= min(1, 1 / 2 + _SCORE_TILE / max(keys, 1))
+    share = _ATTENTION * (_WITH_BIAS if "Bias" in call.target else 1)
+    return work / rates.matmul_rate(q.dtype, rates.has_tensor_cores_for(q.dtype)) / share
+
+
+def _is_aligned(length: int, dtype: DType) -> bool:
+    return length * dtype.itemsize % LOAD_BYTES == 0

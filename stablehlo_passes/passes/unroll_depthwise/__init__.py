@@ -1,1 +1,0 @@
-"""The pass `unroll-depthwise`. Start reading at `pass_.py`."""
