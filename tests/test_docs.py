@@ -1,6 +1,7 @@
-"""Runs the manual's `pycon` and `console` blocks, in docs/examples."""
+"""Runs the manual's `pycon` and `console` blocks in docs/examples, and checks its links and API."""
 
 import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -10,11 +11,19 @@ from unittest import mock
 
 import pytest
 
+import stablehlo_passes
+from stablehlo_passes import extend
 from stablehlo_passes.cli import reference
 from stablehlo_passes.pipelines import PASSES
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.rglob("*.md"))
+MARKS = {
+    "command-line.md": [pytest.mark.slow, pytest.mark.each_jax],
+    "tutorial.md": [pytest.mark.slow],
+    "usage.md": [pytest.mark.slow, pytest.mark.each_jax],
+}
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -23,9 +32,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    pages = [page for page in sorted(DOCS.glob("*.md")) if blocks(page, language)]
-    slow = {"recipes.md": [pytest.mark.slow, pytest.mark.each_jax]}
-    cases = [pytest.param(page, marks=slow.get(page.name, ()), id=page.name) for page in pages]
+    pages = [page for page in PAGES if blocks(page, language)]
+    cases = [pytest.param(page, marks=MARKS.get(page.name, ()), id=page.name) for page in pages]
     return pytest.mark.parametrize("page", cases)
 
 
@@ -79,8 +87,74 @@ def test_the_pass_reference_is_current():
     assert (DOCS / "passes.md").read_text() == f"{reference.as_markdown()}\n", advice
 
 
-def test_links_lead_to_files():
-    for page in [*ROOT.glob("*.md"), *DOCS.glob("*.md")]:
-        prose = re.sub(r"```.*?```|`[^`\n]*`|\n    [^\n]*", "", page.read_text(), flags=re.DOTALL)
-        for link in re.findall(r"\]\((?!\w+:)([^)#\s]+)[)#]", prose):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+def without_blocks(page):
+    return re.sub(r"```.*?```|\n    [^\n]*", "", page.read_text(), flags=re.DOTALL)
+
+
+def links(page):
+    """Each as the file that it names and the anchor there, which may be empty."""
+    prose = re.sub(r"`[^`\n]*`", "", without_blocks(page))
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in links(page):
+        assert file.exists(), file
+        assert not anchor or anchor in anchors(file), f"{file.name}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    assert not {page.resolve() for page in PAGES} - {file for file, _ in links(ROOT / "README.md")}
+
+
+def api_section(heading):
+    """The names in the code spans and headings under that heading of api.md, if it has one."""
+    pattern = rf"^(#+) {re.escape(heading)}\n.*?(?=^(?!\1#)#|\Z)"
+    section = re.search(pattern, (DOCS / "api.md").read_text(), re.MULTILINE | re.DOTALL)
+    spans = re.findall(r"`[^`\n]*`|^#.*", section[0] if section else "", re.MULTILINE)
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def parameters(function):
+    if not inspect.isfunction(function):
+        return set()
+    found = inspect.signature(function).parameters.values()
+    return {x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)} - {"self"}
+
+
+def members(cls):
+    """Those that the class itself declares, with their parameters."""
+    names = {x for x in (*vars(cls), *inspect.get_annotations(cls)) if not x.startswith("_")}
+    return names.union(*(parameters(getattr(cls, name, None)) for name in names))
+
+
+@pytest.mark.parametrize(
+    ("module", "heading"),
+    [
+        (stablehlo_passes, "stablehlo_passes"),
+        (extend, "stablehlo_passes.extend"),
+        (extend.ops, "ops"),
+        (extend.formulas, "formulas"),
+    ],
+)
+def test_the_api_reference_has_every_public_name(module, heading):
+    assert not set(module.__all__) - api_section(heading)
+
+
+@pytest.mark.parametrize("module", [stablehlo_passes, extend])
+def test_the_api_reference_has_every_member_and_parameter(module):
+    """A class of `extend` that has no heading there is explained on another page."""
+    for name in module.__all__:
+        value, section = getattr(module, name), api_section(name)
+        if not inspect.isclass(value):
+            assert not parameters(value) - (section or api_section(module.__name__)), name
+        elif section or module is stablehlo_passes:
+            assert not members(value) - section, name

@@ -8,8 +8,8 @@ from flax import nnx
 
 class Model(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.attention = nnx.MultiHeadAttention(2, 64, decode=False, rngs=rngs)
-        self.head = nnx.Linear(64, 8, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 128, decode=False, rngs=rngs)
+        self.head = nnx.Linear(128, 8, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.head(x + self.attention(x))
@@ -24,6 +24,6 @@ def train_step(model: Model, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Arra
 
 model = Model(nnx.Rngs(0))
 optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-x = np.random.default_rng(0).standard_normal((2, 128, 64), np.float32)
+x = np.random.default_rng(0).standard_normal((8, 512, 128), np.float32)
 for _ in range(4):
     print("loss", train_step(model, optimizer, x, x[..., :8]))

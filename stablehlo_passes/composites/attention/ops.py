@@ -1,4 +1,4 @@
-"""Writes an `Attention` as a composite, and reads it back. See docs/attention-calls.md."""
+"""Writes an `Attention` as a composite, and reads it back. See docs/internals/cudnn-calls.md."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

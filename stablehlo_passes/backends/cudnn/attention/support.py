@@ -24,7 +24,7 @@ _CUDNN_FOR_WIDE_TRAINING_ON_BLACKWELL = (9, 23)
 _CUDNN_FOR_SCORE_MOD = (9, 13)
 _JAXLIB_FOR_SCORE_MOD = (0, 11, 2)
 
-# From estimates, not from measurements: see "What default takes" in docs/attention.md.
+# From estimates, not from measurements: see docs/internals/benchmarks.md.
 _SHORTEST_THAT_PAYS = 16
 _SHORTEST_IN_F32 = 128
 _ROWS_THAT_COST_MORE_THAN_LAUNCHES = 1 << 14
