@@ -1,7 +1,7 @@
 """A quick look at a module that is only read, to tell whether a pass need run on it at all.
 
-Nothing is inlined or simplified first, so data is followed through calls, loops and branches. Every
-answer may hold values too many, and none may lack one.
+Nothing is inlined or simplified first, so data is followed through calls, loops and branches. The
+answers are conservative: one may include too many values, but never misses one.
 """
 
 import math
@@ -11,10 +11,9 @@ from functools import cached_property
 
 from stablehlo_passes.ir import Module, Op, Value
 from stablehlo_passes.ir.effects import OWN_PREFIX
-from stablehlo_passes.ir.ops import Barrier, Composite, Function, Product, While, called_function
-
-_BRANCHES = ("case", "if")
-_SHARD_MAP = "sdy.manual_computation"
+from stablehlo_passes.ir.handovers import HANDING_OVER, handovers
+from stablehlo_passes.ir.ops import Composite, Function, Product
+from stablehlo_passes.ir.walks import reach
 
 
 class Dataflow:
@@ -69,46 +68,29 @@ class Dataflow:
     def _spread(
         self, seeds: Iterable[Value], passes_on: Callable[[Op, Collection[Value]], bool]
     ) -> set[Value]:
-        found = set(seeds)
-        pending, (links, linking_ops) = list(found), self._links
-        while pending:
-            value = pending.pop()
-            users = (op for op in value.users if op not in linking_ops and passes_on(op, found))
-            new = {*links.get(value, ()), *_results(users)} - found
-            found |= new
-            pending += new
-        return found
+        """`passes_on` is given an op, and the values that were visited so far."""
+        visited: set[Value] = set()
+        links, linking_ops = self._links
+
+        def step(value: Value) -> list[Value]:
+            visited.add(value)
+            users = (op for op in value.users if op not in linking_ops and passes_on(op, visited))
+            return [*links.get(value, ()), *_results(users)]
+
+        return set(reach(seeds, step))
 
     @cached_property
     def _links(self) -> tuple[dict[Value, list[Value]], set[Op]]:
-        """Where each value turns up under another name, and the ops that only rename so."""
+        """The values to which each value is handed over, and the ops that do nothing else."""
         functions = {f.symbol: f for f in self.named("func.func") if isinstance(f, Function)}
         links: dict[Value, list[Value]] = defaultdict(list)
         linking_ops = set()
-        names = ("func.call", "composite", "while", "optimization_barrier", _SHARD_MAP, *_BRANCHES)
-        for op in self.named(*names):
-            for before, after in _handovers(op, functions):
+        for op in self.named(*HANDING_OVER):
+            for giver, receivers in handovers(op, functions):
                 linking_ops.add(op)
-                for old, new in zip(before, after, strict=True):
+                for old, new in zip(giver.operands, receivers, strict=True):
                     links[old].append(new)
         return links, linking_ops
-
-
-def _handovers(
-    op: Op, functions: dict[str, Function]
-) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
-    if isinstance(op, While):
-        for carried in (op.operands, op.body.returned):
-            for receivers in (op.regions[0].arguments, op.body.arguments, op.results):
-                yield carried, receivers
-    elif isinstance(op, Barrier):
-        yield op.operands, op.results
-    elif op.short_name in _BRANCHES:
-        yield from ((branch.returned, op.results) for branch in op.regions)
-    else:
-        for body in (op if op.name == _SHARD_MAP else functions[called_function(op)]).regions:
-            yield op.operands, body.arguments
-            yield body.returned, op.results
 
 
 def _results(ops: Iterable[Op]) -> Iterator[Value]:

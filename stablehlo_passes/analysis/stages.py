@@ -1,6 +1,6 @@
 """Which values are computed at the same time, as far as the large kernels between them tell."""
 
-from stablehlo_passes.ir import Block, Op, Value
+from stablehlo_passes.ir import Block, Op, Value, traits
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import Barrier, Composite, Convolution, CustomCall, Dot
 
@@ -29,6 +29,6 @@ def recomputes(op: Op | None) -> bool:
 
 
 def _is_kernel(op: Op) -> bool:
-    is_control_flow = op.short_name in ("case", "if", "while", "sdy.manual_computation")
+    is_control_flow = op.short_name in traits.CONTROL_FLOW or op.name == "sdy.manual_computation"
     is_call = isinstance(op, Composite | CustomCall) and not op.is_marker
     return is_control_flow or is_call or isinstance(op, Convolution | Dot) or recomputes(op)

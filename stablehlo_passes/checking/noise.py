@@ -36,12 +36,11 @@ margin on the results could not: near a division by zero, they grow faster than 
 
 _HALF_A_STEP = 0.37
 """In epsilons of the number: 0.5 just above a power of two, 0.25 just below, and this overall."""
-_CONTROL_FLOW = ("while", "case", "if")
 _EXACT_OPS = """
     abs all_gather all_to_all ceil clamp collective_permute constant floor maximum minimum negate
     optimization_barrier reshard sharding_constraint sign sort
 """
-_ROUNDS_NOTHING = {*traits.MOVING, *_EXACT_OPS.split(), *_CONTROL_FLOW, "manual_computation"}
+_ROUNDS_NOTHING = {*traits.MOVING, *_EXACT_OPS.split(), *traits.CONTROL_FLOW, "manual_computation"}
 _FEWEST_BITS_THAT_SHOW_ROUNDING = 8
 """For f64, which has no wider type: a number that ends in so many zeros is taken to be exact."""
 
@@ -144,7 +143,7 @@ def _ops_with_seed(rewriter: Rewriter, block: Block, seed: Value) -> Iterator[tu
             yield from _ops_with_seed(rewriter, body, body.arguments[-1])
             continue
         yield op, seed
-        for region in op.regions if op.short_name in _CONTROL_FLOW else ():
+        for region in op.regions if op.short_name in traits.CONTROL_FLOW else ():
             yield from _ops_with_seed(rewriter, region, seed)
 
 

@@ -6,14 +6,14 @@ exception once its op is gone.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 from jaxlib.mlir import ir as mlir
 
 from stablehlo_passes.errors import Declined, InputError
-from stablehlo_passes.ir import annotations, attributes, locations, partial_sums, types
+from stablehlo_passes.ir import annotations, attributes, locations, types
 from stablehlo_passes.ir.locations import Source
 from stablehlo_passes.ir.types import DType, TensorType
 
@@ -44,6 +44,15 @@ def _address(raw_op: Any) -> int:
 class Use(NamedTuple):
     op: "Op"
     position: int
+
+
+class PartialSums(NamedTuple):
+    """The values of which each device holds one term of a sum: see `partial_sums.py`."""
+
+    unreduced: set["Value"]
+    """The values that a sharding calls `unreduced`, and those that they are passed on to."""
+    terms: set["Value"]
+    """The values that such a sharding is put on, and those that they are passed on from."""
 
 
 class Value:
@@ -338,6 +347,9 @@ class Block:
 class Module:
     """Owns an `ir.Module`, which must not be changed by other means while this object is in use."""
 
+    find_partial_sums: ClassVar[Callable[["Module"], PartialSums]]
+    """Set by `partial_sums.py`, which builds on this file as the typed views of ops do."""
+
     def __init__(self, raw: Any, name: str = "<input>") -> None:
         self.raw = raw
         self.name = name
@@ -350,7 +362,7 @@ class Module:
         """Whether it ever was, so that its calls are inlined and the model's duplicates gone."""
         self.walks: dict[Any, list[Op]] = {}
         """The result of `Block.walk`. Whoever makes, moves or erases an op clears them all."""
-        self._partial_sums: partial_sums.PartialSums | None = None
+        self._partial_sums: PartialSums | None = None
         self._ops: dict[int, Op] = {}
         self._values: dict[Any, Value] = {}
         self._read_types: dict[Any, TensorType | None] = {}
@@ -383,10 +395,10 @@ class Module:
         return count
 
     @property
-    def partial_sums(self) -> partial_sums.PartialSums:
+    def partial_sums(self) -> PartialSums:
         """Found once, since the ops around these values are walls, and so stay as they are."""
         if self._partial_sums is None:
-            self._partial_sums = partial_sums.find(self)
+            self._partial_sums = Module.find_partial_sums(self)
         return self._partial_sums
 
     def forget_partial_sums(self) -> None:

@@ -9,34 +9,27 @@ adds the terms at once, and then adds up the devices' copies of that total. The 
 looks like any other, but is the sum.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from jaxlib.mlir.dialects import sdy
 
 from stablehlo_passes.ir import attributes, traits
 from stablehlo_passes.ir.annotations import FRONTEND
-
-if TYPE_CHECKING:
-    from stablehlo_passes.ir.graph import Module, Op, Value
+from stablehlo_passes.ir.graph import Module, Op, PartialSums, Value
+from stablehlo_passes.ir.handovers import handovers
+from stablehlo_passes.ir.walks import reach
 
 _REDUCTION = re.compile(r"reduced[=,}]")
 _SUMMING_OPS = ("sdy.all_reduce", "sdy.reduce_scatter")
 # Shardy carries `unreduced` over some of these to the op before them. More are listed than it does
 # today, as one too many costs only a rewrite.
 _LINEAR_OPS = {f"stablehlo.{name}" for name in (*traits.COPYING, "add", "convert", "subtract")}
-
-
-class PartialSums(NamedTuple):
-    unreduced: set[Value]
-    """The values that a sharding calls `unreduced`, and those that they are passed on to."""
-    terms: set[Value]
-    """The values that such a sharding is put on, and those that they are passed on from."""
+_NOT_ENTERED = ("composite", "sdy.manual_computation")
+"""A composite counts as one op, and a `shard_map` states the sharding of all that crosses it."""
 
 
 def names_reduction(raw: Any) -> bool:
@@ -44,7 +37,7 @@ def names_reduction(raw: Any) -> bool:
     return _REDUCTION.search(str(raw)) is not None
 
 
-def find(module: Module) -> PartialSums:
+def _find(module: Module) -> PartialSums:
     ops, found = module.body.walk(), PartialSums(set(), set())
     is_partial = cache(names_reduction)
     for op in ops:
@@ -87,34 +80,22 @@ def _edges(ops: list[Op], module: Module) -> Iterator[tuple[Value, Value]]:
     """Each value that is passed on, with the one that it is passed on to."""
     symbols = module.symbols
     for op in ops:
-        ways: list[tuple[Iterable[Value], Iterable[Value]]] = []
-        if op.name in _LINEAR_OPS:
-            ways = [([operand], op.results) for operand in op.operands]
-        elif op.name == "func.call":
-            for body in symbols[op.attribute("callee")].regions:
-                ways += [(op.operands, body.arguments), (body.returned, op.results)]
-        elif op.name == "stablehlo.while":
-            condition, body = op.regions
-            targets = (condition.arguments, body.arguments, op.results)
-            ways = [(old, new) for old in (op.operands, body.returned) for new in targets]
-        elif op.name in ("stablehlo.case", "stablehlo.if"):
-            ways = [(branch.returned, op.results) for branch in op.regions]
-        elif op.name == "stablehlo.optimization_barrier" or op.is_marker:
-            ways = [(op.operands, op.results)]
-        for old, new in ways:
-            yield from zip(old, new, strict=False)
+        if op.name in _LINEAR_OPS or op.is_marker:
+            yield from ((operand, op.result) for operand in op.operands)
+        elif op.short_name not in _NOT_ENTERED:
+            for giver, receivers in handovers(op, symbols):
+                yield from zip(giver.operands, receivers, strict=True)
 
 
 def _spread(values: set[Value], edges: Iterable[tuple[Value, Value]]) -> None:
     following = defaultdict(list)
     for start, end in edges:
         following[start].append(end)
-    pending = list(values)
-    while pending:
-        new = set(following[pending.pop()]) - values
-        values |= new
-        pending += new
+    values.update(reach(values, following.__getitem__))
 
 
 def _is_constant(value: Value) -> bool:
     return value.producer is not None and value.producer.name.endswith(".constant")
+
+
+Module.find_partial_sums = staticmethod(_find)

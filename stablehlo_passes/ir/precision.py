@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from stablehlo_passes.ir import locations, types
+from stablehlo_passes.ir import locations, traits, types
 from stablehlo_passes.ir.graph import Op, Value
 from stablehlo_passes.ir.ops import Convolution, Dot
 from stablehlo_passes.ir.types import DType
 
 IS_MIXED = "stablehlo_passes.mixed_precision"
 """An attribute of a module whose precision has been lowered."""
-
-PRODUCTS = {"stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"}
 
 
 class Origin(NamedTuple):
@@ -58,7 +56,7 @@ def epsilon(dtype: DType) -> float:
 
 def uses_tf32(op: Op) -> bool:
     """Whether it is a product whose f32 operands a GPU may round to TF32."""
-    if op.name not in PRODUCTS or not any(has_type(x, types.F32) for x in op.operands):
+    if op.short_name not in traits.PRODUCTS or not any(has_type(x, types.F32) for x in op.operands):
         return False
     return not (isinstance(op, Dot | Convolution) and op.asks_highest_precision)
 

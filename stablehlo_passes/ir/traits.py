@@ -1,7 +1,13 @@
-"""Which ops only move data: each element of the result is an element of an operand.
+"""Kinds of ops. A trait is a set of `Op.short_name`s; a pass names the one that it relies on."""
 
-A trait is a set of `Op.short_name`s. A pass names the trait that its reasoning needs.
-"""
+PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
+
+BRANCHES = frozenset({"case", "if"})
+CONTROL_FLOW = BRANCHES | {"while"}
+BOUNDARIES = CONTROL_FLOW | {"optimization_barrier", "sdy.manual_computation"}
+"""They pass values on, and XLA fuses no kernel across them."""
+
+# The rest only move data: each element of the result is an element of an operand.
 
 SHAPE_OPS = frozenset({"broadcast_in_dim", "reshape", "transpose"})
 """They permute, regroup or repeat axes, and keep the order along each."""

@@ -1,19 +1,45 @@
-"""The two ways of walking from a value: along one chain of producers, and through a whole graph."""
+"""Walks over a graph: back along a chain of producers, forward to the uses, and in general."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar
 
-from stablehlo_passes.ir.graph import Value
+from stablehlo_passes.ir.graph import Op, Use, Value
 
 T = TypeVar("T")
 
+Through = Container[str] | Callable[[Op], object]
+"""The ops that a walk looks through: their short names, or a test. Only a test can mind walls."""
 
-def source_of(value: Value, through: Container[str]) -> Value:
-    """The value before any ops of those short names, by their first operands. Minds no wall."""
-    while (op := value.producer) and op.short_name in through:
+
+def source_of(value: Value, through: Through) -> Value:
+    """The value before any such ops, following the first operand of each."""
+    while (op := value.producer) and _passes(op, through):
         value = op.operand
     return value
+
+
+def ops_before(value: Value, through: Through) -> Iterator[Op]:
+    """The ops that `source_of` looks through, the nearest first."""
+    while (op := value.producer) and _passes(op, through):
+        yield op
+        value = op.operand
+
+
+def uses_after(value: Value, through: Through) -> list[Use]:
+    """The value's uses, where a use by such an op is replaced with the uses of that op's result."""
+    found, pending = [], value.uses
+    while pending:
+        use = pending.pop()
+        if _passes(use.op, through):
+            pending += use.op.result.uses
+        else:
+            found.append(use)
+    return found
+
+
+def _passes(op: Op, through: Through) -> object:
+    return through(op) if callable(through) else op.short_name in through
 
 
 def reach(

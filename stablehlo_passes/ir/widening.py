@@ -4,11 +4,11 @@ from typing import Any
 
 from jaxlib.mlir import ir as mlir
 
-from stablehlo_passes.ir import attributes, types
+from stablehlo_passes.ir import attributes, traits, types
 from stablehlo_passes.ir.builder import Builder
 from stablehlo_passes.ir.graph import Module, Op, Value
 from stablehlo_passes.ir.ops import Function
-from stablehlo_passes.ir.precision import PRODUCTS, has_type
+from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.types import DType
 
 _HIGHEST = attributes.Assembly("[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]")
@@ -49,7 +49,7 @@ def widen(module: Module, wide: DType) -> None:
             continue
         for value in (*op.results, *(x for b in op.regions if b != main for x in b.arguments)):
             retype(value)
-        if op.name in PRODUCTS and has_type(op.result, wide):
+        if op.short_name in traits.PRODUCTS and has_type(op.result, wide):
             op.raw.attributes["precision_config"] = attributes.encode(_HIGHEST, module.context)
             if "algorithm" in op.attribute_names:
                 del op.raw.attributes["algorithm"]

@@ -18,9 +18,9 @@ import numpy as np
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits
 from stablehlo_passes.ir.ops import Convolution, Dot
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.passes.mixed_precision.decisions import direction
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     SUMS,
     Flow,
     Node,

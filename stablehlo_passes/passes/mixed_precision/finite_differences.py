@@ -12,8 +12,8 @@ from itertools import product
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     SUMS,
     Flow,
     Node,

@@ -1,29 +1,26 @@
 """A module's dataflow as one graph, which runs through loops, branches, shards and calls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from stablehlo_passes.ir import Block, Module, Op, Value, annotations, traits, types
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
+from stablehlo_passes.ir.handovers import handovers
 from stablehlo_passes.ir.ops import (
     Constant,
     Convolution,
     Dot,
     Function,
     Product,
-    called_function,
     combiner_of,
 )
 from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.sharding import ShardMap
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
 from stablehlo_passes.ir.types import F32
-
-BOUNDARIES = frozenset({"while", "case", "if", "optimization_barrier", ShardMap.NAME})
-"""They pass values on, and no kernel reaches across them."""
-
-PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
+from stablehlo_passes.ir.walks import reach
 
 SUMS = ("add", "subtract")
 SUMS_OVER_DEVICES = ("all_reduce", "reduce_scatter")
@@ -48,6 +45,11 @@ class Node:
     uses: list[Use] = field(default_factory=list)
     is_generated: bool = False
     """Whether another pass wrote it out, in types that it chose with care."""
+
+    def add_input(self, source: "Node", use: Use) -> None:
+        self.operands.append(use)
+        self.inputs.append(source)
+        source.users.append(self)
 
     @property
     def maker(self) -> Op:
@@ -204,43 +206,24 @@ class Flow:
             self._add([argument], op if op.name == ShardMap.NAME else None, block)
 
     def _connect(self, op: Op) -> None:
-        uses = _uses(op)
-        for use, operand in zip(uses, op.operands, strict=True):
-            self[operand].uses.append(use)
+        operands = [self[x] for x in op.operands]
+        for position, operand in enumerate(operands):
+            operand.uses.append(Use(op, position))
         if op.name == "func.return":
-            self.returned += (self[x] for x in op.operands)
+            self.returned += operands
         elif op.short_name == "while":
-            self._starts_of_loops[op] = [self[x] for x in op.operands]
-            self._pass_on(op, op.results)
-            self._pass_on(op.regions[1].terminator, op.results)
-        elif op.short_name == "optimization_barrier":
-            self._pass_on(op, op.results)
-        elif op.short_name in BOUNDARIES:
-            for region in op.regions:
-                self._pass_on(region.terminator, op.results)
-            if op.name == ShardMap.NAME:
-                self._pass_on(op, op.regions[0].arguments)
-        elif (callee := self._functions.get(called_function(op))) and callee.regions:
-            self._pass_on(op, callee.body.arguments)
-            self._pass_on(callee.body.terminator, op.results)
-        else:
-            for result in op.results:
-                for use, operand in zip(uses, op.operands, strict=True):
-                    self._link(operand, use, result)
-
-    def _pass_on(self, op: Op, values: Sequence[Value]) -> None:
-        for operand, use, value in zip(op.operands, _uses(op), values, strict=True):
-            self._link(operand, use, value)
-
-    def _link(self, operand: Value, use: Use, result: Value) -> None:
-        source, node = self[operand], self[result]
-        node.operands.append(use)
-        node.inputs.append(source)
-        source.users.append(node)
-
-
-def _uses(op: Op) -> list[Use]:
-    return [Use(op, position) for position in range(len(op.operands))]
+            self._starts_of_loops[op] = operands
+        # A loop hands each value to three places, which are one node here.
+        ways = dict.fromkeys(
+            (giver, tuple(self[x] for x in receivers))
+            for giver, receivers in handovers(op, self._functions)
+        )
+        for giver, nodes in ways:
+            for position, (value, node) in enumerate(zip(giver.operands, nodes, strict=True)):
+                node.add_input(self[value], Use(giver, position))
+        for result in () if ways else op.results:
+            for position, source in enumerate(operands):
+                self[result].add_input(source, Use(op, position))
 
 
 def is_linear(node: Node) -> bool:
@@ -265,25 +248,13 @@ def number_in(node: Node) -> float | None:
     return source.fill
 
 
-def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The starts, and whatever any number of steps leads to."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for node in step(pending.pop()):
-            if node not in found:
-                found.add(node)
-                pending.append(node)
-    return found
-
-
 def downstream(starts: Iterable[Node], enters: Callable[[Node], bool]) -> set[Node]:
-    return reach(starts, lambda node: filter(enters, node.users))
+    return set(reach(starts, lambda node: filter(enters, node.users)))
 
 
 def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
     """With the nodes at which the search ends."""
-    return reach(starts, lambda node: node.inputs if passes(node) else ())
+    return set(reach(starts, lambda node: node.inputs if passes(node) else ()))
 
 
 def all_floats_behind(nodes: Iterable[Node]) -> set[Node]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from stablehlo_passes.ir.ops import Convolution, Dot
-from stablehlo_passes.passes.mixed_precision.flow import PRODUCTS, Flow, Node
+from stablehlo_passes.ir.traits import PRODUCTS
+from stablehlo_passes.passes.mixed_precision.flow import Flow, Node
 
 
 def backward_products(flow: Flow) -> Iterator[Node]:

@@ -10,12 +10,13 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits, types
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Constant, CustomCall
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.types import DType
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.mixed_precision import decisions
 from stablehlo_passes.passes.mixed_precision.differences import Differences
 from stablehlo_passes.passes.mixed_precision.finite_differences import FiniteDifferences
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     SUMS_OVER_DEVICES,
     Flow,
     Node,
@@ -24,7 +25,6 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     float_inputs,
     is_linear,
     number_in,
-    reach,
     squared_by,
     upstream,
 )
@@ -177,7 +177,7 @@ def _overflowing_values(flow: Flow, dtype: DType) -> set[Node]:
             if user.is_copy or user.kind in _KEEPS_MAGNITUDE or is_dividend:
                 yield from () if _replaces_an_infinity(user, node) else (user,)
 
-    return reach((node for node in flow.nodes if _overflows(node, dtype)), users)
+    return set(reach((node for node in flow.nodes if _overflows(node, dtype)), users))
 
 
 def _wide_integers(flow: Flow) -> set[Node]:

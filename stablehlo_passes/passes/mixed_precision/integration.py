@@ -11,8 +11,8 @@ import math
 from collections import defaultdict
 
 from stablehlo_passes.ir import traits
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     SUMS,
     Flow,
     Node,

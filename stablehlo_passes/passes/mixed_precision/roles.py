@@ -1,16 +1,18 @@
 """Tells activations from weights and other state. A module has no names for them, only dataflow."""
 
+from collections.abc import Iterable
+
 from stablehlo_passes.ir import Op
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.types import long_axes
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     Flow,
     Node,
     downstream,
     factors_of,
     is_linear,
     number_in,
-    reach,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.integration import long_sums
@@ -28,7 +30,7 @@ class Roles:
         self._with_statistics = downstream(self.computed, lambda _: True)
         self._after_products = downstream(products, lambda _: True)
         self._layer_loops = _loops_over_layers(flow)
-        self.state = reach([*filter(self._starts_state, flow.nodes), *long_sums(flow)], _sums_with)
+        self.state = _sums_of([*filter(self._starts_state, flow.nodes), *long_sums(flow)])
         """What has an f32 argument as a term, or grows by small steps. Rounding it would lose
         an update. Weights, moments and running averages are, and so is what a solver integrates."""
         self.before_products = upstream(
@@ -37,7 +39,7 @@ class Roles:
         )
         """What a product reads, or is computed from. A weight's gradient is neither."""
 
-        updated = reach(_updates(flow) & self.computed, _sums_with)
+        updated = _sums_of(_updates(flow) & self.computed)
         fed = [node for node in products if not self.computed.issuperset(node.inputs)]
         self._from_data = downstream([*fed, *look_ups], lambda node: node not in updated)
 
@@ -91,7 +93,7 @@ def _updates(flow: Flow) -> set[Node]:
     """The sums of an argument and something else that outlast a step."""
     carried = (node for node in flow.nodes if node.kind == "while" and not is_stack(node))
     lasting = upstream([*flow.returned, *carried], lambda node: node.is_copy)
-    with_argument = reach((node for node in flow.nodes if node.kind == "argument"), _sums_with)
+    with_argument = _sums_of(node for node in flow.nodes if node.kind == "argument")
     return {node for node in lasting & with_argument if node.kind in ("add", "subtract")}
 
 
@@ -115,9 +117,13 @@ def _reads_a_carry(product: Node) -> bool:
     return any(node.is_f32 and node.kind == "while" and not node.is_invariant for node in inputs)
 
 
-def _sums_with(node: Node) -> list[Node]:
-    """The users in which the value is a term, or is only copied or scaled."""
-    return [x for x in node.users if node.is_f32 and is_linear(x) and x.kind != "gather"]
+def _sums_of(terms: Iterable[Node]) -> set[Node]:
+    """The terms, and every value that is made from an f32 one by adding, copying or scaling."""
+
+    def users(node: Node) -> list[Node]:
+        return [x for x in node.users if node.is_f32 and is_linear(x) and x.kind != "gather"]
+
+    return set(reach(terms, users))
 
 
 def is_stack(node: Node) -> bool:

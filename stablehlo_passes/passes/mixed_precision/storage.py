@@ -14,16 +14,14 @@ import numpy as np
 from stablehlo_passes.ir import Value, traits
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.precision import has_type
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.passes.mixed_precision.flow import (
-    BOUNDARIES,
-    PRODUCTS,
     SUMS_OVER_DEVICES,
     Flow,
     Node,
     downstream,
     number_in,
-    reach,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles, is_stack
@@ -189,8 +187,7 @@ class Planner:
         copies = {node for node in self.flow.nodes if self._is_copy(node)} - narrow
         found = _largest_subset(copies, is_rounded, lambda node: node.users)
         # Of the constants' copies, only those that meet a rounded value.
-        from_rounded = reach(narrow, lambda node: (x for x in node.users if x in found))
-        return from_rounded - narrow
+        return downstream(narrow, found.__contains__) - narrow
 
     def _is_exact(self, node: Node) -> bool:
         """Whether it is widened from the narrow type, or a constant that this type has."""

@@ -6,14 +6,8 @@ Each walk ends after a few dozen nodes, so that one for every sum of a module ta
 from collections.abc import Callable, Iterable, Iterator
 
 from stablehlo_passes.ir import traits
-from stablehlo_passes.passes.mixed_precision.flow import (
-    BOUNDARIES,
-    PRODUCTS,
-    SUMS,
-    Node,
-    number_in,
-    squared_by,
-)
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
+from stablehlo_passes.passes.mixed_precision.flow import SUMS, Node, number_in, squared_by
 from stablehlo_passes.passes.mixed_precision.roles import Roles
 
 Signed = tuple[Node, int]

@@ -23,7 +23,6 @@ from stablehlo_passes.ir.sharding import mentions_reduction
 from stablehlo_passes.ir.types import HALF_TYPES
 from stablehlo_passes.ir.walks import source_of
 
-_CONTROL_FLOW = ("while", "if", "case")
 _MAX_GROWTH = 1.5
 """Reading a value that much larger than its sources costs more than computing it on the way."""
 
@@ -91,7 +90,7 @@ class FrozenValues:
             self._uses_elsewhere += op.operands
             if isinstance(op, While):
                 self._add_invariants(op)
-            if op.short_name in _CONTROL_FLOW:
+            if op.short_name in traits.CONTROL_FLOW:
                 pending += [inner for block in op.regions for inner in block.ops][::-1]
 
     def __contains__(self, value: Value) -> bool:
