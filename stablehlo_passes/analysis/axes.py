@@ -107,6 +107,11 @@ def moves_data_only(op: Op) -> bool:
     return op.short_name in traits.VIEWS
 
 
+def is_view(op: Op) -> bool:
+    """`moves_data_only`, for an op whose shapes may be symbolic. False if they are."""
+    return op.is_static and moves_data_only(op)
+
+
 def repeats_data(op: Op) -> bool:
     return isinstance(op, Broadcast) and op.result.type.size != op.operand.type.size
 

@@ -31,6 +31,7 @@ from stablehlo_passes.ir.ops import (
     Transpose,
 )
 from stablehlo_passes.ir.types import Array
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.ir.walls import before_annotations
 
 _MOST_SMALL_OPS = 8
@@ -147,18 +148,12 @@ class _Planner:
     def repeats_a_product(self) -> bool:
         """Whether another product that is planned, such as a teacher's, is also needed whole."""
         planned = {step.op for step in self.plan.steps}
-        pending: list[Op] = [
-            op for op in planned if isinstance(op, Dot) and op.result not in self.traced
-        ]
-        seen = set(pending)
-        while pending:
-            for user in (user for x in pending.pop().results for user in x.users):
-                if user not in planned:
-                    return True
-                if user not in seen and user.result not in self.traced:
-                    seen.add(user)
-                    pending.append(user)
-        return False
+
+        def users(op: Op) -> list[Op]:
+            is_followed = op in planned and op.result not in self.traced
+            return [user for x in op.results for user in x.users] if is_followed else []
+
+        return not planned.issuperset(reach((op for op in planned if isinstance(op, Dot)), users))
 
     def add(self, step: Step) -> None:
         for operand in step.operands:

@@ -15,8 +15,7 @@ def stages_of(block: Block) -> dict[Op, int]:
     """
     stages: dict[Op, int] = {}
     for op in block.ops:
-        operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
-        stages[op] = max((stage_of(x, stages) for x in operands), default=0) + _is_kernel(op)
+        stages[op] = max((stage_of(x, stages) for x in op.values_read), default=0) + _is_kernel(op)
     return stages
 
 

@@ -38,6 +38,13 @@ class Builder:
         self._point = mlir.InsertionPoint.after(op.raw)
         self.locate_at(op)
 
+    def insert_where_defined(self, value: Value) -> None:
+        """After its producer, or at the start of the block whose argument it is."""
+        if value.producer:
+            self.insert_after(value.producer)
+        else:
+            self.insert_before(value.block.first_op)
+
     def locate_at(self, op: Op) -> None:
         self._location = op.raw.location
 

@@ -214,8 +214,13 @@ class Op:
         return [Block(self.module, block) for region in self.raw.regions for block in region]
 
     def nested_ops(self) -> list["Op"]:
-        """Those of its regions, at any depth, in order."""
+        """The ops in its regions, at any depth, in order."""
         return [op for block in self.regions for op in block.walk()]
+
+    @property
+    def values_read(self) -> list[Value]:
+        """Its operands, and those of every op in its regions."""
+        return [x for op in (self, *self.nested_ops()) for x in op.operands]
 
     @property
     def source(self) -> Source | None:

@@ -25,10 +25,7 @@ def change_types(
     for value, (old, its_uses) in before.items():
         is_changed = value.dtype != old
         if mismatched := [use for use in its_uses if (use in uses) != is_changed]:
-            if value.producer:
-                rewriter.insert_after(value.producer)
-            else:
-                rewriter.insert_before(value.block.first_op)
+            rewriter.insert_where_defined(value)
             rewriter.locate_at(mismatched[0].op)
             converted = rewriter.convert(value, old if is_changed else dtype)
             for user, position in mismatched:

@@ -17,6 +17,7 @@ from stablehlo_passes.ir.graph import Module, Op, Use, Value
 from stablehlo_passes.ir.ops import Function
 from stablehlo_passes.ir.partial_sums import names_reduction
 from stablehlo_passes.ir.types import TensorType
+from stablehlo_passes.ir.walks import source_of, uses_after
 
 _SHARDING = "sdy.sharding"
 _TAG = "stablehlo_passes.op"
@@ -204,21 +205,12 @@ def only_places(op: Op | None) -> TypeGuard[Op]:
 
 def unconstrained(value: Value) -> Value:
     """The value before the constraints that only place it."""
-    while only_places(op := value.producer):
-        value = op.operand
-    return value
+    return source_of(value, only_places)
 
 
 def final_uses(value: Value) -> list[Use]:
-    """The uses of the value, and in place of a constraint that only places it, those of that."""
-    found, pending = [], value.uses
-    while pending:
-        use = pending.pop()
-        if only_places(use.op):
-            pending += use.op.result.uses
-        else:
-            found.append(use)
-    return found
+    """The value's uses, looking through the constraints that only place it."""
+    return uses_after(value, only_places)
 
 
 def has_one_device(constraint: Op) -> bool:

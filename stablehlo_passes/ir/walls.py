@@ -8,6 +8,7 @@ from typing import TypeGuard
 from stablehlo_passes.ir import annotations
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.graph import Op, Value
+from stablehlo_passes.ir.walks import source_of
 
 _MAX_NAMED = 3
 
@@ -24,9 +25,7 @@ def is_annotation(op: Op | None) -> TypeGuard[Op]:
 
 def before_annotations(value: Value) -> Value:
     """A pass that matches through them must then ask `between` for the walls among them."""
-    while is_annotation(op := value.producer):
-        value = op.operand
-    return value
+    return source_of(value, is_annotation)
 
 
 def sole_reader(value: Value) -> Op | None:

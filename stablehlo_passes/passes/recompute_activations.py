@@ -18,6 +18,7 @@ which XLA may have skipped in the forward pass. So nothing may depend on the two
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.dataflow import Dataflow
@@ -35,7 +36,7 @@ from stablehlo_passes.ir.ops import Broadcast, Compare, Constant, Elementwise, P
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.sharding import final_uses
 from stablehlo_passes.ir.types import is_float
-from stablehlo_passes.ir.walks import source_of
+from stablehlo_passes.ir.walks import reach, source_of
 
 _COSTLY = ("exponential", "exponential_minus_one", "logistic", "tanh", "chlo.erf", "chlo.erfc")
 
@@ -139,14 +140,13 @@ class _Chain:
         return len({stage_of(x, self._stages) for x in terms}) > 1
 
     def _connected(self) -> set[Op]:
-        found, pending = set(), [self.anchor]
-        while pending:
-            op = pending.pop()
-            if op not in found and self._is_link(op):
-                found.add(op)
-                large = [x for x in (*op.operands, op.result) if not _is_small(x)]
-                pending += (x for value in large for x in (value.producer, *value.users) if x)
-        return found
+        is_link = cache(self._is_link)
+
+        def neighbors(op: Op) -> Iterable[Op | None]:
+            large = [x for x in (*op.operands, op.result) if not _is_small(x)]
+            return filter(is_link, (x for value in large for x in (value.producer, *value.users)))
+
+        return set(reach(filter(is_link, [self.anchor]), neighbors))
 
     def _late_uses(self, op: Op, with_outputs: bool) -> list[Use]:
         """Those that get the copy. None do if another must read the original, which is then kept.
@@ -160,13 +160,11 @@ class _Chain:
         is_gradient = all(self._stages[x.op] > self._stage + 1 and _is_factor(x) for x in late)
         return late if is_gradient else []
 
-    def _sources(self, values: Iterable[Value]) -> set[Op]:
-        found, pending = set(), list(values)
-        while pending:
-            if (op := pending.pop().producer) in self.ops and op not in found:
-                found.add(op)
-                pending += op.operands
-        return found
+    def _sources(self, values: Iterable[Value]) -> list[Op]:
+        def makers(values: Iterable[Value]) -> list[Op]:
+            return [x.producer for x in values if x.producer in self.ops]
+
+        return reach(makers(values), lambda op: makers(op.operands))
 
     @property
     def _inputs(self) -> list[Value]:
@@ -220,10 +218,7 @@ class _Chain:
     def recompute(self, b: Rewriter) -> None:
         copies = {}
         for x in self._inputs:
-            if x.producer:
-                b.insert_after(x.producer)
-            else:
-                b.insert_before(x.block.first_op)
+            b.insert_where_defined(x)
             [copies[x]] = b.barrier(x, attrs={RECOMPUTES: True})
         for op in self.needed:
             b.insert_after(op)

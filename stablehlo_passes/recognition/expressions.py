@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from stablehlo_passes.analysis.axes import Axes, Labelled, elementwise_operands, union
 from stablehlo_passes.analysis.constant_values import ConstantValues, origin_of
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
-from stablehlo_passes.ir import Value
+from stablehlo_passes.ir import Value, walks
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Barrier, Constant, Elementwise, Iota, While
 from stablehlo_passes.ir.types import Array
@@ -93,12 +93,8 @@ class Narrowing:
         return self._builder.apply(build, *operands)
 
     def _depends_on_assumed(self, x: Labelled) -> bool:
-        pending, seen = [x], {x}
-        while pending and self._assumed:
-            new = set(self._expressions.operands(pending.pop())) - seen
-            seen |= new
-            pending += new
-        return not seen.isdisjoint(self._assumed)
+        nodes = walks.reach([x], self._expressions.operands) if self._assumed else []
+        return any(node in self._assumed for node in nodes)
 
 
 def _own_axes(x: Labelled) -> Axes:

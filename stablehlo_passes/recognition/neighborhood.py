@@ -1,7 +1,6 @@
 """Bounded searches around an anchor, from which a recognizer makes its guesses."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -9,6 +8,7 @@ from stablehlo_passes.analysis.axes import moves_data_only, repeats_data
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Elementwise, Reduce
+from stablehlo_passes.ir.walks import reach, source_of
 from stablehlo_passes.recognition.sources import widens
 
 _MAX_VALUES = 48
@@ -17,13 +17,11 @@ _MAX_VALUES = 48
 
 def reachable(start: Value, neighbors: Callable[[Value], Iterable[Value]]) -> list[Value]:
     """The start and the nearest values of static shapes, breadth first."""
-    found, pending = {start: None}, deque([start])
-    while pending and len(found) < _MAX_VALUES:
-        for value in islice(neighbors(pending.popleft()), _MAX_VALUES):
-            if value.is_static and value not in found:
-                found[value] = None
-                pending.append(value)
-    return list(found)
+
+    def step(value: Value) -> Iterable[Value]:
+        return (x for x in islice(neighbors(value), _MAX_VALUES) if x.is_static)
+
+    return reach([start], step, _MAX_VALUES)
 
 
 def reductions_before(value: Value) -> list[Reduce]:
@@ -40,9 +38,7 @@ def reductions_before(value: Value) -> list[Reduce]:
 
 def without_constant(value: Value, constants: ConstantValues) -> tuple[Value, float]:
     """`x` and `c`, if the value is `x + c` for a number `c`. Otherwise itself and zero."""
-    inner = value
-    while (op := inner.producer) and (widens(op) or (rearranges(op) and _keeps_order(op))):
-        inner = op.operand
+    op = source_of(value, lambda op: widens(op) or (rearranges(op) and _keeps_order(op))).producer
     if op and op.short_name == "add":
         for x, other in (op.operands, op.operands[::-1]):
             if (number := constants.splat(other)) is not None and math.isfinite(number):

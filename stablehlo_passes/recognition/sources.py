@@ -8,6 +8,7 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Reshape, While
 from stablehlo_passes.ir.types import F32, F64, HALF_TYPES, is_float
+from stablehlo_passes.ir.walks import ops_before, source_of
 
 TRACED_FLOATS = (*HALF_TYPES, F32, F64)
 """Rounding to a narrower float than these is quantization, and no formula ignores that."""
@@ -29,9 +30,7 @@ def widens(op: Op | None) -> bool:
 
 def narrowest(value: Value) -> Value:
     """The value before any converts that lose nothing, up to a wall."""
-    while (op := value.producer) and widens(op) and not op.wall:
-        value = op.operand
-    return value
+    return source_of(value, lambda op: widens(op) and not op.wall)
 
 
 class Sources:
@@ -75,7 +74,7 @@ class Sources:
                     return x
                 x = Labelled(loop.operands[index], x.layout)
                 continue
-            if not op.is_static or not axes.moves_data_only(op) or self.stops_at(op):
+            if not axes.is_view(op) or self.stops_at(op):
                 return x
             if axes.repeats_data(op) and not self.through_repeats:
                 return x
@@ -112,9 +111,4 @@ class Sources:
         """`jnp.repeat` is a broadcast and a reshape. Only that is worth splitting an axis for."""
         if not self.through_repeats or not isinstance(op, Reshape):
             return False
-        inner = op.operand.producer
-        while inner is not None and inner.is_static and axes.moves_data_only(inner):
-            if axes.repeats_data(inner):
-                return True
-            inner = inner.operand.producer
-        return False
+        return any(map(axes.repeats_data, ops_before(op.operand, axes.is_view)))

@@ -16,6 +16,7 @@ from stablehlo_passes.ir import Block, Op, Value
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Function, Product
 from stablehlo_passes.ir.types import Array
+from stablehlo_passes.ir.walks import reach
 
 Implementation = Callable[..., Any]
 """Takes the evaluator, the op and its operands. Gives an array, or a list of them."""
@@ -108,15 +109,13 @@ class Evaluator:
         return result
 
     def _follows_inexact_apply(self, op: Op) -> bool:
-        pending, seen = [op], {op}
-        while pending and self._applied_inexactly:
-            sources = {x.producer for x in pending.pop().operands if x.producer} - seen
-            if not sources.isdisjoint(self._applied_inexactly):
-                return True
-            seen |= sources
+        def sources(user: Op) -> list[Op | None]:
             # Callers apply no op with a region or a product, so what lies behind one is not theirs.
-            pending += [x for x in sources if not (x.has_regions or isinstance(x, Product))]
-        return False
+            is_end = user.has_regions or isinstance(user, Product)
+            return [] if is_end else [x.producer for x in user.operands]
+
+        inexact = self._applied_inexactly
+        return bool(inexact) and not inexact.isdisjoint(reach([op], sources)[1:])
 
     def call(self, caller: Op, symbol: str, arguments: Sequence[Array]) -> list[Array]:
         if symbol not in self._symbols or self._symbols[symbol].is_erased:

@@ -29,7 +29,7 @@ from stablehlo_passes.ir.ops import (
     ShardingConstraint,
 )
 from stablehlo_passes.ir.types import BF16, F32, DType
-from stablehlo_passes.ir.walks import source_of
+from stablehlo_passes.ir.walks import source_of, uses_after
 from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support, support_of
 
 __all__ = ["Bf16Support", "FoldBf16Conversions"]
@@ -216,15 +216,13 @@ def _is_read_unrounded(narrow: Value) -> bool:
     source = source_of(narrow, _MOVES)
     if not isinstance(source.producer, Elementwise):
         return False
-    pending = [source]
-    while pending:
-        value = pending.pop()
-        for user in value.users:
-            if user.short_name in _MOVES or user.is_marker or _converts(user, BF16, F32):
-                pending.append(user.result)
-            elif value.element_type == F32 and user.short_name not in _PRODUCTS:
-                return True
-    return False
+    uses = uses_after(
+        source, lambda op: op.short_name in _MOVES or op.is_marker or _converts(op, BF16, F32)
+    )
+    return any(
+        op.operand_at(position).element_type == F32 and op.short_name not in _PRODUCTS
+        for op, position in uses
+    )
 
 
 def _passes_on(op: Op) -> bool:
@@ -232,14 +230,7 @@ def _passes_on(op: Op) -> bool:
 
 
 def _final_users(value: Value) -> list[Op]:
-    """Its users, and in place of one that only passes it on, those of that."""
-    found, pending = [], value.users
-    while pending:
-        if _passes_on(op := pending.pop()):
-            pending += op.result.users
-        else:
-            found.append(op)
-    return found
+    return [use.op for use in uses_after(value, _passes_on)]
 
 
 def _narrows(op: Op) -> bool:

@@ -22,6 +22,7 @@ from stablehlo_passes.framework.reporting.gains import Gain
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Constant
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.fold_constants.literals import COSTLY_NAMES, is_costly
 from stablehlo_passes.passes.fold_constants.sweep import Limits, Sweep
 
@@ -85,12 +86,8 @@ def _is_small_reduction(op: Op) -> bool:
 
 def _costly_and_their_sources(ops: list[Op]) -> list[Op]:
     values = ConstantValues(through_walls=True)
-    pending = [op for op in ops if is_costly(op) and values.is_from_constants(op.result)]
-    wanted = set(pending)
-    while pending:
-        producers = {value.producer for value in inputs_of(pending.pop()) if value.producer}
-        pending += producers - wanted
-        wanted |= producers
+    costly = (op for op in ops if is_costly(op) and values.is_from_constants(op.result))
+    wanted = set(reach(costly, lambda op: (value.producer for value in inputs_of(op))))
     return [op for op in ops if op in wanted]
 
 

@@ -12,6 +12,7 @@ from stablehlo_passes.ir.ops import (
     Product,
 )
 from stablehlo_passes.ir.types import HALF_TYPES, DType, bit_width, is_float
+from stablehlo_passes.ir.walks import ops_before, source_of
 from stablehlo_passes.passes.fold_into_weights.channels import Channels, Part
 
 _KEEPING_NUMBERS = traits.REORDERING | traits.SLICING | {"convert"}
@@ -40,7 +41,7 @@ class Weights:
     @property
     def stored(self) -> Value:
         """The weights before their shape ops, and before the convert ahead of those."""
-        value, _ = _before_shape_ops(self.value)
+        value = source_of(self.value, _only_reorders)
         op = value.producer
         is_converted = isinstance(op, Convert) and op.is_static and not op.is_annotated
         return op.operand if op and is_converted else value
@@ -59,7 +60,7 @@ class Weights:
         value = self.stored
         while is_float(value.dtype) and bit_width(value.dtype) > bit_width(self.value.dtype):
             op = value.producer
-            if op is None or not op.is_static or not _passes_numbers_on(op):
+            if op is None or not op.is_static or op.short_name not in _KEEPING_NUMBERS:
                 return False
             value = op.operand
         return True
@@ -69,13 +70,13 @@ class Weights:
         if not self.is_narrowed:
             return builder.convert(self.value, dtype)
         value = builder.convert(self.stored, dtype)
-        for op in _before_shape_ops(self.value)[1]:
+        for op in reversed([*ops_before(self.value, _only_reorders)]):
             value = builder.clone(op, [value], [op.result.type.with_dtype(dtype)]).result
         return value
 
 
 def candidates(op: Product, values: ConstantValues) -> list[Weights]:
-    """A convolution's kernel; those operands of a matrix product that are no activations."""
+    """A convolution's kernel, or each operand of a matmul that is not an activation."""
     if isinstance(op, Convolution):
         return [Weights(op.rhs, 1, (op.dims.kernel_output,), (op.dims.output_feature,))]
     dims = op.dims
@@ -86,23 +87,11 @@ def candidates(op: Product, values: ConstantValues) -> list[Weights]:
     return [w for w in both if _is_given(w.value) or values.is_from_constants(w.value)]
 
 
-def _before_shape_ops(value: Value) -> tuple[Value, list[Op]]:
-    ops: list[Op] = []
-    while (op := value.producer) and op.short_name in traits.REORDERING:
-        if not op.is_static or op.wall:
-            break
-        ops.append(op)
-        value = op.operand
-    return value, ops[::-1]
-
-
-def _passes_numbers_on(op: Op) -> bool:
-    return op.short_name in _KEEPING_NUMBERS
+def _only_reorders(op: Op) -> bool:
+    return op.short_name in traits.REORDERING and op.is_static and not op.wall
 
 
 def _is_given(value: Value) -> bool:
     """Whether it is an argument or a constant, or a part of one, as in a scan over layers."""
-    op = value.producer
-    while op is not None and _passes_numbers_on(op):
-        op = op.operand.producer
+    op = source_of(value, _KEEPING_NUMBERS).producer
     return op is None or isinstance(op, Constant)

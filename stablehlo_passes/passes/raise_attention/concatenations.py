@@ -9,7 +9,6 @@ the sink's column. A reduction over the keys combines the two, and a slice picks
 import math
 from collections.abc import Iterable
 
-from stablehlo_passes.analysis import axes
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, TensorType, Value, sharding
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -26,8 +25,7 @@ from stablehlo_passes.ir.ops import (
     Transpose,
 )
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.ir.types import is_float
-from stablehlo_passes.passes.raise_attention.logits import Path, paths_to
+from stablehlo_passes.passes.raise_attention.logits import Path, carriers, paths_to
 
 _COMBINERS = ("add", "maximum", "minimum", "and", "or")
 
@@ -67,15 +65,8 @@ def _appends_column(op: Op) -> bool:
 
 
 def _carriers(op: Op) -> list[Value]:
-    if not op.is_static:
-        return []
-    if _appends_column(op):
-        return [max(op.operands, key=lambda x: x.type.size)]
-    if axes.moves_data_only(op):
-        return [] if axes.repeats_data(op) else [op.operand]
-    if isinstance(op, Elementwise):
-        return [x for x in op.operands if is_float(x.dtype) and x.shape == op.result.shape]
-    return []
+    is_appended = op.is_static and _appends_column(op)
+    return [max(op.operands, key=lambda x: x.type.size)] if is_appended else carriers(op)
 
 
 class _Split:

@@ -21,6 +21,7 @@ from stablehlo_passes.ir.ops import (
     ShardingConstraint,
 )
 from stablehlo_passes.ir.ordering import in_block_order
+from stablehlo_passes.ir.walks import reach
 
 _MAX_OPS = 1000
 _MAX_DEPTH = 24
@@ -86,23 +87,17 @@ class Residuals:
         return not self._recomputed.isdisjoint(op.results)
 
     def _with_sources(self, values: Iterable[Value]) -> set[Value]:
-        found: set[Value] = set()
-        pending = list(values)
-        while pending:
-            if (x := pending.pop()) not in found:
-                found.add(x)
-                if x.producer and x in self._recomputed:
-                    pending += x.producer.operands
-        return found
+        def sources(x: Value) -> list[Value]:
+            return x.producer.operands if x.producer and x in self._recomputed else []
+
+        return set(reach(values, sources))
 
 
 def _cheaper_to_recompute(block: Block) -> set[Value]:
     costs: dict[Value, int] = {}
     depths: dict[Value, int] = {}
     for op in block.ops:
-        is_costly = (
-            _can_repeat(op) and isinstance(op, Dot | Reduce) and not axes.moves_data_only(op)
-        )
+        is_costly = isinstance(op, Dot | Reduce) and not axes.is_view(op)
         if not _can_repeat(op) or is_costly or op.wall:
             continue
         operands = {x: costs.get(x, x.type.nbytes) for x in op.operands}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.ops import Compare
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.raise_attention import formulas
 from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY
 from stablehlo_passes.passes.raise_attention.safe_softmax import Fact
@@ -91,7 +92,6 @@ def _tests_total_for_sign(at: Site["ScoreTerms"]) -> bool:
 
 def _is_one_step_from(x: Value, term: Polynomial, terms: "ScoreTerms") -> bool:
     """Whether `x` is made straight from a value with that term, as in (x - max) - log(sum)."""
-    while (op := x.producer) and (is_rounding(op) or axes.moves_data_only(op)):
-        x = op.operand
+    op = source_of(x, lambda op: is_rounding(op) or axes.moves_data_only(op)).producer
     operands = op.operands if op else ()
     return any(y in terms.layouts and terms[y].equals(term) for y in operands)

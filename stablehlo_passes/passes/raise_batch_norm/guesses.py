@@ -9,6 +9,7 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Elementwise, Reduce, ShardingConstraint
 from stablehlo_passes.ir.types import is_float
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.recognition.formulas.formula import Guess
 from stablehlo_passes.recognition.neighborhood import reachable, rearranges, without_constant
 from stablehlo_passes.recognition.sources import narrowest, widens
@@ -121,6 +122,5 @@ def _with_origins(values: Iterable[Value]) -> list[Value]:
 
 
 def _is_repeated(value: Value) -> bool:
-    while (op := value.producer) and (rearranges(op) or isinstance(op, Convert)):
-        value = op.operand
+    op = source_of(value, lambda op: rearranges(op) or isinstance(op, Convert)).producer
     return op is not None and op.is_static and repeats_data(op)

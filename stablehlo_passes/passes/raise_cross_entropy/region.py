@@ -8,9 +8,12 @@ from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import Dot, Reduce
 from stablehlo_passes.ir.ordering import in_block_order
+from stablehlo_passes.ir.walks import reach, source_of, uses_after
 
 _MOST_OPS = 500
 """A loss has a few dozen. The bound keeps the search from running through a whole model."""
+_COPYING = traits.VIEWS | {"convert", "pad", "slice"}
+_BEFORE_A_LOGARITHM = traits.VIEWS | {"abs", "convert"}
 _ESCAPES = {
     "func.return": "are returned",
     "stablehlo.return": "leave their loop or branch; if for its gradient, take that inside it",
@@ -25,7 +28,7 @@ class Readers:
         self.product = product
         self.ops: dict[Op, None] = {product: None}
         self.escapes: list[Op] = []
-        """Those that take such a value elsewhere: a return, a loop, a call and so on."""
+        """The ops that take a large value elsewhere: a return, a loop, a call and so on."""
         pending, block = [product.result], product.block
         while pending and len(self.ops) < _MOST_OPS:
             for op in pending.pop().users:
@@ -70,18 +73,13 @@ class Readers:
         return Logits(ops, outputs, weight_position)
 
     def _with_ops_between(self) -> set[Op]:
-        before, pending = set(self.ops), list(self.ops)
-        while pending:
-            op = pending.pop()
-            for producer in _producers(x for user in (op, *op.nested_ops()) for x in user.operands):
-                is_later = producer.block == op.block and self.product.precedes(producer)
-                if is_later and producer not in before:
-                    before.add(producer)
-                    pending.append(producer)
+        def producers(op: Op) -> list[Op]:
+            in_block = (x for x in _producers(op) if x.block == op.block)
+            return list(filter(self.product.precedes, in_block))
+
         found = set(self.ops)
-        for op in sorted(before - found, key=in_block_order):
-            operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
-            if not found.isdisjoint(_producers(operands)):
+        for op in sorted(set(reach(found, producers)) - found, key=in_block_order):
+            if not found.isdisjoint(_producers(op)):
                 if not _is_plain(op):
                     raise Declined(f"{op.short_name} stands between the logits and their gradient")
                 found.add(op)
@@ -93,17 +91,13 @@ def _is_plain(op: Op) -> bool:
     return (is_pure(op) or op.is_marker) and op.is_static
 
 
-def _producers(values: Iterable[Value]) -> Iterable[Op]:
-    return filter(None, (value.producer for value in values))
+def _producers(op: Op) -> Iterable[Op]:
+    return filter(None, (value.producer for value in op.values_read))
 
 
 def _source(value: Value) -> Value:
     """What it is a copy of, perhaps in another type or padded."""
-    while (op := value.producer) and (
-        op.short_name in (*traits.VIEWS, "convert", "pad", "slice") or op.is_marker
-    ):
-        value = op.operand
-    return value
+    return source_of(value, lambda op: op.short_name in _COPYING or op.is_marker)
 
 
 def _is_exponential(value: Value) -> bool:
@@ -112,11 +106,5 @@ def _is_exponential(value: Value) -> bool:
 
 
 def _is_logged(total: Value) -> bool:
-    pending = [total]
-    while pending:
-        for op in pending.pop().users:
-            if op.short_name in ("log", "log_plus_one", "log2"):
-                return True
-            if op.short_name in (*traits.VIEWS, "abs", "convert") or op.is_marker:
-                pending.append(op.result)
-    return False
+    uses = uses_after(total, lambda op: op.short_name in _BEFORE_A_LOGARITHM or op.is_marker)
+    return any(use.op.short_name in ("log", "log_plus_one", "log2") for use in uses)
