@@ -1,8 +1,12 @@
 """Imports point down the layers, and the bindings and JAX's internals each have one place."""
 
 import ast
+import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
 
 PACKAGE = Path(__file__).parents[1] / "stablehlo_passes"
 LAYERS = [
@@ -53,6 +57,21 @@ def test_imports_point_down():
     for path, name in imports():
         if name.startswith("stablehlo_passes."):
             assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer_of(path)), (path, name)
+
+
+def module_name(path):
+    return ".".join((PACKAGE.name, *path.with_suffix("").parts)).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """An import counts wherever it stands, also in a function or under `TYPE_CHECKING`."""
+    modules, imported = set(map(module_name, files())), defaultdict(set)
+    for path, name in imports():
+        imported[module_name(path)].add(name if name in modules else name.rpartition(".")[0])
+    try:
+        graphlib.TopologicalSorter(imported).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
 
 
 def test_no_pass_imports_another():

@@ -1,17 +1,68 @@
-"""The term of each value that a trace has met: the polynomial that the value equals."""
+"""A value's term is the polynomial that it equals. A table of rules finds that of each op."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from stablehlo_passes.analysis import axes
-from stablehlo_passes.analysis.axes import Labelled, Layout
+from stablehlo_passes.analysis.axes import Axes, Labelled, Layout, flatten
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Elementwise, Reduce
 from stablehlo_passes.ir.types import is_float
 from stablehlo_passes.recognition.polynomials import Polynomial
-from stablehlo_passes.recognition.rules import Rules, Site
+
+TermsT = TypeVar("TermsT", bound="Terms")
+
+Rule = Callable[..., Polynomial | None]
+"""Takes a `Site` and the term of each operand. Gives None for a case that it does not know."""
+
+
+@dataclass(frozen=True)
+class Site(Generic[TermsT]):
+    """The op to which a rule is applied."""
+
+    op: Op
+    inputs: Sequence[Labelled]
+    """Its operands, without the initial value of a reduction."""
+    terms: TermsT
+    """All that the trace knows so far."""
+
+    def reduced_by(self, combiner: str, neutral: float) -> Axes | None:
+        """The axes that the op reduces, if it does so with that combiner from that number."""
+        op = self.op
+        assert isinstance(op, Reduce)
+        if op.combiner != combiner or self.terms.number(op.init) != neutral:
+            return None
+        return flatten(self.inputs[0].layout[dim] for dim in op.dims)
+
+
+class Rules:
+    """The rules for each op, by its `short_name`. The newest that knows a case decides it."""
+
+    def __init__(self) -> None:
+        self._rules: dict[str, tuple[Rule, ...]] = {}
+
+    def extended(self) -> "Rules":
+        """A copy, to add rules to."""
+        copy = Rules()
+        copy._rules = dict(self._rules)
+        return copy
+
+    def rule(self, *op_names: str) -> Callable[[Rule], Rule]:
+        """A decorator that adds a rule."""
+
+        def add(rule: Rule) -> Rule:
+            for name in op_names:
+                self._rules[name] = (rule, *self._rules.get(name, ()))
+            return rule
+
+        return add
+
+    def apply(self, at: Site[Any], operands: Sequence[Polynomial]) -> Polynomial | None:
+        terms = (rule(at, *operands) for rule in self._rules.get(at.op.short_name, ()))
+        return next((term for term in terms if term is not None), None)
 
 
 class Traced(NamedTuple):
@@ -97,7 +148,7 @@ class Terms(ABC):
 
     @abstractmethod
     def elementwise_layout(self, op: Op) -> Layout | None:
-        """That of the op's result, as far as the traced operands tell it."""
+        """The layout of the op's result, as far as its traced operands determine it."""
 
     @abstractmethod
     def elementwise(self, op: Op, layout: Layout) -> Polynomial | None:

@@ -7,7 +7,7 @@ from stablehlo_passes.analysis.axes import Labelled
 from stablehlo_passes.ir import Block, Op, Value
 from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.recognition.polynomials import Polynomial
-from stablehlo_passes.recognition.rules import TermsT
+from stablehlo_passes.recognition.terms import TermsT
 
 
 class Trace(Generic[TermsT]):

@@ -1,7 +1,6 @@
 """The rules for the ops that a softmax, its masks and its gradient are spelled with."""
 
 import math
-from typing import TYPE_CHECKING
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.ir import Value
@@ -10,42 +9,40 @@ from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.raise_attention import formulas
 from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY
 from stablehlo_passes.passes.raise_attention.safe_softmax import Fact
+from stablehlo_passes.passes.raise_attention.terms import ScoreTerms
 from stablehlo_passes.recognition import rules
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
-from stablehlo_passes.recognition.rules import Site
 from stablehlo_passes.recognition.sources import is_rounding
-
-if TYPE_CHECKING:
-    from stablehlo_passes.passes.raise_attention.terms import ScoreTerms
+from stablehlo_passes.recognition.terms import Site
 
 RULES = rules.RULES.extended()
 
 
 @RULES.rule("reduce_precision")
-def _rounding(at: Site["ScoreTerms"], a: Polynomial) -> Polynomial | None:
+def _rounding(at: Site[ScoreTerms], a: Polynomial) -> Polynomial | None:
     """`jax.checkpoint` puts one on each value that it saves."""
     return a if is_rounding(at.op) else None
 
 
 @RULES.rule("reduce")
-def _row_maximum(at: Site["ScoreTerms"], a: Polynomial) -> Polynomial | None:
+def _row_maximum(at: Site[ScoreTerms], a: Polynomial) -> Polynomial | None:
     over = at.reduced_by("maximum", -math.inf)
     return None if over is None else formulas.maximum(a, over)
 
 
 @RULES.rule("maximum")
-def _maximum_with_lowest(at: Site["ScoreTerms"], a: Polynomial, b: Polynomial) -> Polynomial | None:
+def _maximum_with_lowest(at: Site[ScoreTerms], a: Polynomial, b: Polynomial) -> Polynomial | None:
     is_lowest = [at.terms.number(x.value) == -math.inf for x in at.inputs]
     return b if is_lowest[0] else a if is_lowest[1] else None
 
 
 @RULES.rule("abs")
-def _abs_of_total(at: Site["ScoreTerms"], a: Polynomial) -> Polynomial | None:
+def _abs_of_total(at: Site[ScoreTerms], a: Polynomial) -> Polynomial | None:
     return a if at.terms.exponentials.is_sum_of_one(a) else None
 
 
 @RULES.rule("exponential")
-def _second_exponential(at: Site["ScoreTerms"], a: Polynomial) -> Polynomial | None:
+def _second_exponential(at: Site[ScoreTerms], a: Polynomial) -> Polynomial | None:
     terms = at.terms
     if found := terms.exponentials.as_quotient(a):
         quotient, first_exponent = found
@@ -58,7 +55,7 @@ def _second_exponential(at: Site["ScoreTerms"], a: Polynomial) -> Polynomial | N
 
 @RULES.rule("select")
 def _select(
-    at: Site["ScoreTerms"], _: Polynomial, on_true: Polynomial, on_false: Polynomial
+    at: Site[ScoreTerms], _: Polynomial, on_true: Polynomial, on_false: Polynomial
 ) -> Polynomial | None:
     """A select of zero is a product with a tensor of zeros and ones."""
     terms, x = at.terms, at.inputs[0]
@@ -80,7 +77,7 @@ def _select(
     return term * terms.given(condition, holds == when)
 
 
-def _tests_total_for_sign(at: Site["ScoreTerms"]) -> bool:
+def _tests_total_for_sign(at: Site[ScoreTerms]) -> bool:
     """The gradient of `logsumexp` asks whether the sum is at least zero, which it always is."""
     terms = at.terms
     op = terms.sources.unmoved(at.inputs[0]).value.producer
@@ -90,7 +87,7 @@ def _tests_total_for_sign(at: Site["ScoreTerms"]) -> bool:
     return is_zero and terms.exponentials.is_sum_of_one(terms[op.operand])
 
 
-def _is_one_step_from(x: Value, term: Polynomial, terms: "ScoreTerms") -> bool:
+def _is_one_step_from(x: Value, term: Polynomial, terms: ScoreTerms) -> bool:
     """Whether `x` is made straight from a value with that term, as in (x - max) - log(sum)."""
     op = source_of(x, lambda op: is_rounding(op) or axes.moves_data_only(op)).producer
     operands = op.operands if op else ()

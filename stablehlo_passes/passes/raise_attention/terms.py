@@ -11,13 +11,12 @@ from stablehlo_passes.ir.types import BOOL, has_zero
 from stablehlo_passes.passes.raise_attention import formulas
 from stablehlo_passes.passes.raise_attention.exponentials import Exponentials
 from stablehlo_passes.passes.raise_attention.factors import Factors, Given
-from stablehlo_passes.passes.raise_attention.rules import RULES
 from stablehlo_passes.passes.raise_attention.safe_softmax import SafeSoftmax
 from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, Sources
-from stablehlo_passes.recognition.terms import Terms
+from stablehlo_passes.recognition.terms import Rules, Terms
 
 VALUE_DEPTH = "value depth"
 
@@ -35,9 +34,9 @@ class ScoreTerms(Terms):
     splits_axes = True
 
     def __init__(
-        self, sources: Sources, pool: AxisPool, score_axes: Axes, safety: SafeSoftmax
+        self, rules: Rules, sources: Sources, pool: AxisPool, score_axes: Axes, safety: SafeSoftmax
     ) -> None:
-        super().__init__(RULES, sources.constants)
+        super().__init__(rules, sources.constants)
         self.sources, self.safety = sources, safety
         self.expressions = Expressions(sources.constants)
         self.exponentials = Exponentials()

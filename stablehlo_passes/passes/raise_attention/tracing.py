@@ -20,6 +20,7 @@ from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
 from stablehlo_passes.passes.raise_attention.factors import Factors
 from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting, operands_in
 from stablehlo_passes.passes.raise_attention.logits import Multiply, Path, Round
+from stablehlo_passes.passes.raise_attention.rules import RULES
 from stablehlo_passes.passes.raise_attention.safe_softmax import SafeSoftmax, Subject
 from stablehlo_passes.passes.raise_attention.terms import VALUE_DEPTH, ScoreTerms, opaque
 from stablehlo_passes.recognition import products
@@ -44,7 +45,7 @@ class ScoreTrace(Trace[ScoreTerms]):
         self.scores = Labelled(product.result, layout)
         self.lhs, self.rhs, self.depth = products.label_operands(product, layout, pool, _DEPTH)
         safety = SafeSoftmax(sources, self._subject_of, self._reduces_keys)
-        super().__init__(ScoreTerms(sources, pool, self.scores.axes, safety), product.block)
+        super().__init__(ScoreTerms(RULES, sources, pool, self.scores.axes, safety), product.block)
         self.terms.products.append(product)
         self.chain = Chain(path, self.scores, self.terms, sources)
         self.softmax: Softmax | None = None

@@ -23,9 +23,8 @@ from stablehlo_passes.recognition.formulas.terms import FormulaTerms, tensors_in
 from stablehlo_passes.recognition.gradients import gradient
 from stablehlo_passes.recognition.placement import Placement
 from stablehlo_passes.recognition.polynomials import Polynomial
-from stablehlo_passes.recognition.rules import Rules
 from stablehlo_passes.recognition.sources import narrowest, widens
-from stablehlo_passes.recognition.terms import Traced
+from stablehlo_passes.recognition.terms import Rules, Traced
 from stablehlo_passes.recognition.trace import Trace
 
 GuessT = TypeVar("GuessT", bound=Guess)

@@ -18,7 +18,7 @@ from stablehlo_passes.recognition.formulas.rules import RULES
 from stablehlo_passes.recognition.placement import Placement
 from stablehlo_passes.recognition.recognizer import NearMiss, Recognizer, Search
 from stablehlo_passes.recognition.replacement import Replacement
-from stablehlo_passes.recognition.rules import Rules
+from stablehlo_passes.recognition.terms import Rules
 
 _MAX_OUTPUTS = 6
 _ESCAPED = 100

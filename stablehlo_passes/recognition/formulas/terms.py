@@ -16,9 +16,8 @@ from stablehlo_passes.ir.types import BOOL
 from stablehlo_passes.recognition.formulas.clamps import Variance
 from stablehlo_passes.recognition.formulas.formula import Formula, Guess
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
-from stablehlo_passes.recognition.rules import Rules
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, widens
-from stablehlo_passes.recognition.terms import Terms, Traced
+from stablehlo_passes.recognition.terms import Rules, Terms, Traced
 
 _NOT_FINITE = Polynomial.of(Symbol("an infinity or a NaN", frozenset()))
 
