@@ -1,1 +1,4 @@
-"""The pass `raise-attention`. Start reading at `pass_.py`."""
+"""The pass `raise-attention`. Start reading at `pass_.py`.
+
+Its stages, in order: `preparing/`, `paths.py`, `tracing/`, `matching/` and `emitting/`.
+"""

@@ -12,7 +12,7 @@ from stablehlo_passes.ir import Op, Value, walls
 from stablehlo_passes.ir.ops import Broadcast, Call, Convert, Dot, Reduce
 from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.passes.raise_attention import reasons
-from stablehlo_passes.passes.raise_attention.logits import MAX_OPS_SEARCHED, carriers
+from stablehlo_passes.passes.raise_attention.paths import MAX_OPS_SEARCHED, carriers
 
 _COMBINING = ("add", "subtract", "multiply")
 

@@ -25,16 +25,16 @@ from stablehlo_passes.ir import Module, Op, Source
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Call, Dot
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.raise_attention.concatenations import split_sink_columns
-from stablehlo_passes.passes.raise_attention.emission import Emitter
-from stablehlo_passes.passes.raise_attention.logits import Path, find_path
+from stablehlo_passes.passes.raise_attention.emitting.emitter import Emitter
 from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
-from stablehlo_passes.passes.raise_attention.masking import BiasForm
-from stablehlo_passes.passes.raise_attention.matching import Match, Matcher
+from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
+from stablehlo_passes.passes.raise_attention.matching.matcher import Match, Matcher
+from stablehlo_passes.passes.raise_attention.paths import Path, find_path
+from stablehlo_passes.passes.raise_attention.preparing.concatenations import split_sink_columns
+from stablehlo_passes.passes.raise_attention.preparing.shard_maps import recompute_scores
 from stablehlo_passes.passes.raise_attention.reasons import REMEDIES
-from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
 from stablehlo_passes.passes.raise_attention.survey import may_have_attention
-from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
+from stablehlo_passes.passes.raise_attention.tracing.tracer import trace_scores as ScoreTrace
 from stablehlo_passes.recognition.recognizer import Recognizer, Search
 from stablehlo_passes.recognition.replacement import Replacement
 from stablehlo_passes.recognition.sources import Sources

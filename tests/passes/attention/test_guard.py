@@ -7,7 +7,7 @@ import pytest
 
 import stablehlo_passes as shp
 from benchmarks.estimate import programs
-from stablehlo_passes.passes.raise_attention import chunks
+from stablehlo_passes.passes.raise_attention.emitting import chunks
 from tests.passes.attention.support import BOUNDS, LOWEST, PIPELINE, attend, is_replayed, qkv
 from tests.support import in_float64, lower, normal, relative_error
 

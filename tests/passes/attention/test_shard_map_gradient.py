@@ -15,7 +15,7 @@ from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.ir.sharding import ShardMap
-from stablehlo_passes.passes.raise_attention.shard_maps import recompute_scores
+from stablehlo_passes.passes.raise_attention.preparing.shard_maps import recompute_scores
 from stablehlo_passes.pipelines import PASSES
 from tests.passes.attention.support import LOWEST, attend, reason_declined
 from tests.passes.attention.test_sharding import (

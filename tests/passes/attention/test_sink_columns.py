@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Rewriter
-from stablehlo_passes.passes.raise_attention.concatenations import split_sink_columns
+from stablehlo_passes.passes.raise_attention.preparing.concatenations import split_sink_columns
 from tests.passes.attention.support import HEADS, LENGTH, attend, qkv
 from tests.support import lower, normal, relative_error, run
 

@@ -25,7 +25,7 @@ from stablehlo_passes.ir.ops import (
     Transpose,
 )
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.passes.raise_attention.logits import Path, carriers, paths_to
+from stablehlo_passes.passes.raise_attention.paths import Path, carriers, paths_to
 
 _COMBINERS = ("add", "maximum", "minimum", "and", "or")
 

@@ -11,13 +11,13 @@ from stablehlo_passes.composites.attention import ops
 from stablehlo_passes.composites.attention.description import Attention, Gradients, Residuals
 from stablehlo_passes.composites.attention.roles import smallest
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.raise_attention import hazards
-from stablehlo_passes.passes.raise_attention.chunks import Compute, Part, in_chunks
-from stablehlo_passes.passes.raise_attention.logits import Mask
-from stablehlo_passes.passes.raise_attention.masking import BiasForm
-from stablehlo_passes.passes.raise_attention.plan import Plan, Times
-from stablehlo_passes.passes.raise_attention.replay import Replay
-from stablehlo_passes.passes.raise_attention.rows import Rows
+from stablehlo_passes.passes.raise_attention.emitting import hazards
+from stablehlo_passes.passes.raise_attention.emitting.chunks import Compute, Part, in_chunks
+from stablehlo_passes.passes.raise_attention.emitting.plan import Plan, Times
+from stablehlo_passes.passes.raise_attention.emitting.replay import Replay
+from stablehlo_passes.passes.raise_attention.emitting.rows import Rows
+from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
+from stablehlo_passes.passes.raise_attention.tracing.steps import Mask
 
 
 class LogitGradient(NamedTuple):

@@ -10,8 +10,8 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.ops import Convert, Reduce, ShardingConstraint
 from stablehlo_passes.ir.types import F32, DType
-from stablehlo_passes.passes.raise_attention.factors import Factors
-from stablehlo_passes.passes.raise_attention.logits import Step
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
+from stablehlo_passes.passes.raise_attention.tracing.steps import Step
 from stablehlo_passes.recognition.sources import Sources
 
 

@@ -9,19 +9,20 @@ from collections.abc import Iterable
 
 from stablehlo_passes.analysis.axes import Axes, Labelled, Layout, elementwise_operands
 from stablehlo_passes.ir import Op, Value
-from stablehlo_passes.passes.raise_attention import formulas, reasons
-from stablehlo_passes.passes.raise_attention.factors import Factors
-from stablehlo_passes.passes.raise_attention.logits import (
+from stablehlo_passes.passes.raise_attention import reasons
+from stablehlo_passes.passes.raise_attention.paths import Path
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
+from stablehlo_passes.passes.raise_attention.tracing.steps import (
     Bias,
     Mask,
     Multiply,
-    Path,
     Round,
     Scale,
     Step,
     Tanh,
 )
-from stablehlo_passes.passes.raise_attention.terms import ScoreTerms, opaque
+from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms, opaque
 from stablehlo_passes.recognition.polynomials import Polynomial
 from stablehlo_passes.recognition.sources import Sources, is_rounding
 

@@ -8,8 +8,8 @@ from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.description import Attention, Gradients, Options
 from stablehlo_passes.composites.attention.formula import Formula
 from stablehlo_passes.ir.types import F16, F32
-from stablehlo_passes.passes.raise_attention.plan import Plan
-from stablehlo_passes.passes.raise_attention.rows import Rows
+from stablehlo_passes.passes.raise_attention.emitting.plan import Plan
+from stablehlo_passes.passes.raise_attention.emitting.rows import Rows
 
 
 class Replay(Formula):

@@ -13,12 +13,12 @@ from stablehlo_passes.ir import Op, Rewriter, Value, sharding
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.sharding import Port, ShardMap, final_uses, unconstrained
-from stablehlo_passes.passes.raise_attention.concatenations import (
+from stablehlo_passes.passes.raise_attention.paths import Path, find_path
+from stablehlo_passes.passes.raise_attention.preparing.concatenations import (
     path_through_sink,
     split_sink_columns,
 )
-from stablehlo_passes.passes.raise_attention.logits import Path, find_path
-from stablehlo_passes.passes.raise_attention.residuals import Residuals, softmax_values
+from stablehlo_passes.passes.raise_attention.preparing.residuals import Residuals, softmax_values
 
 _Source = tuple[Value, Port]
 """An operand of a `shard_map`, and how it is sharded there."""

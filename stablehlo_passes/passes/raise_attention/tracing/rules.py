@@ -6,10 +6,10 @@ from stablehlo_passes.analysis import axes
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.ops import Compare
 from stablehlo_passes.ir.walks import source_of
-from stablehlo_passes.passes.raise_attention import formulas
-from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY
-from stablehlo_passes.passes.raise_attention.safe_softmax import Fact
-from stablehlo_passes.passes.raise_attention.terms import ScoreTerms
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.factors import UNLESS_EMPTY
+from stablehlo_passes.passes.raise_attention.tracing.safe_softmax import Fact
+from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms
 from stablehlo_passes.recognition import rules
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 from stablehlo_passes.recognition.sources import is_rounding

@@ -8,10 +8,10 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Dot, Elementwise
 from stablehlo_passes.ir.types import BOOL, has_zero
-from stablehlo_passes.passes.raise_attention import formulas
-from stablehlo_passes.passes.raise_attention.exponentials import Exponentials
-from stablehlo_passes.passes.raise_attention.factors import Factors, Given
-from stablehlo_passes.passes.raise_attention.safe_softmax import SafeSoftmax
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.exponentials import Exponentials
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors, Given
+from stablehlo_passes.passes.raise_attention.tracing.safe_softmax import SafeSoftmax
 from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol

@@ -13,9 +13,9 @@ from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.description import HIDING, EmptyRows
 from stablehlo_passes.composites.attention.formula import in_band
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Scale
-from stablehlo_passes.passes.raise_attention.masking import BiasForm
-from stablehlo_passes.passes.raise_attention.plan import BuiltStep, Plan, Times
+from stablehlo_passes.passes.raise_attention.emitting.plan import BuiltStep, Plan, Times
+from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Round, Scale
 
 
 class Rows:

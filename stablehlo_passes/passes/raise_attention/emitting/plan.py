@@ -8,8 +8,8 @@ from typing import Any
 from stablehlo_passes.analysis.axes import Labelled, flatten, size_of, union
 from stablehlo_passes.composites.attention.description import Attention
 from stablehlo_passes.composites.attention.roles import smallest
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Scale
-from stablehlo_passes.passes.raise_attention.masking import BiasForm, Masking
+from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm, Masking
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Round, Scale
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.description import Attention, Residuals
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir.types import F32, DType
-from stablehlo_passes.passes.raise_attention import local
-from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.factors import Factors
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Multiply, Tanh
-from stablehlo_passes.passes.raise_attention.matching import Match, gradient_layouts
-from stablehlo_passes.passes.raise_attention.plan import BuiltStep, Plan, Times
-from stablehlo_passes.passes.raise_attention.rows import Rows
+from stablehlo_passes.passes.raise_attention.emitting import local
+from stablehlo_passes.passes.raise_attention.emitting.plan import BuiltStep, Plan, Times
+from stablehlo_passes.passes.raise_attention.emitting.rows import Rows
+from stablehlo_passes.passes.raise_attention.matching.matcher import Match, gradient_layouts
+from stablehlo_passes.passes.raise_attention.tracing.exits import Exit, Kind
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Multiply, Tanh
 from stablehlo_passes.recognition.expressions import Narrowing
 from stablehlo_passes.recognition.replacement import Replacement
 

@@ -15,19 +15,21 @@ from stablehlo_passes.composites.attention.roles import Roles, smallest
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.ir.types import BF16, F16, F32, HALF_TYPES, DType, type_name
-from stablehlo_passes.passes.raise_attention import exits, reasons
-from stablehlo_passes.passes.raise_attention.assignment import assign_roles
-from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY, Factors
-from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Step, Tanh
-from stablehlo_passes.passes.raise_attention.masking import (
+from stablehlo_passes.passes.raise_attention import reasons
+from stablehlo_passes.passes.raise_attention.matching.assignment import assign_roles
+from stablehlo_passes.passes.raise_attention.matching.masking import (
     BiasForm,
     MaskAnalysis,
     Masking,
     Surroundings,
 )
-from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
+from stablehlo_passes.passes.raise_attention.tracing import exits
+from stablehlo_passes.passes.raise_attention.tracing.diagnosis import nearby_walls
+from stablehlo_passes.passes.raise_attention.tracing.exits import Exit, Kind
+from stablehlo_passes.passes.raise_attention.tracing.factors import UNLESS_EMPTY, Factors
+from stablehlo_passes.passes.raise_attention.tracing.formulas import Sink, Softmax, Weighting
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Round, Step, Tanh
+from stablehlo_passes.passes.raise_attention.tracing.trace import ScoreTrace
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.placement import Placement, sharded_axes
 from stablehlo_passes.recognition.polynomials import Symbol
@@ -95,7 +97,7 @@ class Matcher:
         with self._noting_obstacle():
             found = self._match(shardings, objections)
         if self._trace.problems or not reasons.UNRECOGNIZED.isdisjoint(self._obstacles):
-            self._obstacles += map(reasons.perhaps_since, self._trace.nearby_walls)
+            self._obstacles += map(reasons.perhaps_since, nearby_walls(self._trace))
         decline_if_any(self._obstacles)
         assert found is not None
         return found

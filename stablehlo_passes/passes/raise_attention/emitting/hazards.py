@@ -6,9 +6,9 @@ from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.doubts import scores_may_reach
 from stablehlo_passes.ir.types import BF16, F32, HALF_TYPES, I32
-from stablehlo_passes.passes.raise_attention.logits import Round
-from stablehlo_passes.passes.raise_attention.plan import Plan
-from stablehlo_passes.passes.raise_attention.replay import Replay
+from stablehlo_passes.passes.raise_attention.emitting.plan import Plan
+from stablehlo_passes.passes.raise_attention.emitting.replay import Replay
+from stablehlo_passes.passes.raise_attention.tracing.steps import Round
 
 _SAFE_SHARE_OF_A_FILL = 0.45
 """Two scores of this size and opposite signs still differ by far less than the fill."""

@@ -12,9 +12,9 @@ from stablehlo_passes.composites.attention.description import HIDING
 from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.types import F32, Array
-from stablehlo_passes.passes.raise_attention.diagonals import Diagonals
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Step, after_step
-from stablehlo_passes.passes.raise_attention.outcomes import Condition
+from stablehlo_passes.passes.raise_attention.matching.diagonals import Diagonals
+from stablehlo_passes.passes.raise_attention.matching.outcomes import Condition
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Step, after_step
 
 _CLEARLY_VISIBLE = -1000.0
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, common
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.passes.raise_attention.factors import Factors
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
 from stablehlo_passes.recognition.functions import grouped
 from stablehlo_passes.recognition.gradients import gradient
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol

@@ -19,8 +19,9 @@ from stablehlo_passes.composites.attention.description import HIDING, EmptyRows
 from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir.types import F64, Array, DType
-from stablehlo_passes.passes.raise_attention.known_masks import KnownMasks, known_masks
-from stablehlo_passes.passes.raise_attention.logits import (
+from stablehlo_passes.passes.raise_attention.matching.known_masks import KnownMasks, known_masks
+from stablehlo_passes.passes.raise_attention.matching.outcomes import Condition, Outcomes
+from stablehlo_passes.passes.raise_attention.tracing.steps import (
     Bias,
     Mask,
     Multiply,
@@ -28,7 +29,6 @@ from stablehlo_passes.passes.raise_attention.logits import (
     Step,
     after_step,
 )
-from stablehlo_passes.passes.raise_attention.outcomes import Condition, Outcomes
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.sources import Sources
 

@@ -1,0 +1,1 @@
+"""Checks that the composite can express a traced attention. Start reading at `matcher.py`."""

@@ -1,0 +1,1 @@
+"""Rewrites attention sinks and `shard_map` gradients into forms that can be traced."""

@@ -1,0 +1,81 @@
+"""What is known about one attention, while it is traced and afterwards."""
+
+from stablehlo_passes.analysis import axes
+from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
+from stablehlo_passes.ir import Op, Value, walls
+from stablehlo_passes.ir.ops import Reduce
+from stablehlo_passes.ir.types import holds
+from stablehlo_passes.passes.raise_attention.paths import Path
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.chain import Chain
+from stablehlo_passes.passes.raise_attention.tracing.exits import Exit
+from stablehlo_passes.passes.raise_attention.tracing.formulas import Softmax
+from stablehlo_passes.passes.raise_attention.tracing.rules import RULES
+from stablehlo_passes.passes.raise_attention.tracing.safe_softmax import SafeSoftmax, Subject
+from stablehlo_passes.passes.raise_attention.tracing.steps import Round
+from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms
+from stablehlo_passes.recognition import products
+from stablehlo_passes.recognition.sources import Sources
+
+DEPTH = "depth"
+
+
+class ScoreTrace:
+    """It starts with only the product of q and k. `trace_scores` fills in the rest."""
+
+    def __init__(self, path: Path, sources: Sources, pool: AxisPool) -> None:
+        self.path, self.sources, self.pool = path, sources, pool
+        product = path.product
+        layout = tuple(pool.get(dim, size) for dim, size in enumerate(product.result.shape))
+        self.scores = Labelled(product.result, layout)
+        self.lhs, self.rhs, self.depth = products.label_operands(product, layout, pool, DEPTH)
+        safety = SafeSoftmax(sources, self._subject_of, self._reduces_keys)
+        self.terms = ScoreTerms(RULES, sources, pool, self.scores.axes, safety)
+        self.terms.products.append(product)
+        self.chain = Chain(path, self.scores, self.terms, sources)
+        self.softmax: Softmax | None = None
+        self.value_depth: Axes | None = None
+        """The axes of v's head size. The first formula that fits decides them."""
+        self.exits: list[Exit] = []
+        self.problems: list[str] = []
+        self.met: set[Op] = set()
+        """The ops that use a traced value."""
+        self.replaced: list[Op] = [product]
+        """The ops that a fused kernel would replace."""
+        self.resembles_attention = False
+        """Whether the exponentials are multiplied with values. If not, no remark is made."""
+
+    @property
+    def walls(self) -> list[str]:
+        """The reasons of the walls among the ops that a fused kernel would replace."""
+        return walls.reasons([*self.replaced, *self.terms.products])
+
+    def mixes_experts(self, values: Labelled) -> bool:
+        """Whether it is a mixture of experts, where rows share the keys but not the values."""
+        has_own = [set(self.scores.axes) <= set(x.axes) for x in (values, self.lhs, self.rhs)]
+        return has_own == [True, False, False]
+
+    def value_depth_of(self, tensors: list[Labelled]) -> Axes:
+        if self.value_depth is not None:
+            return self.value_depth
+        found = axes.without(axes.union(*(x.axes for x in tensors)), self.scores.axes)
+        return tuple(axis for axis in self.pool.axes if axis in found)
+
+    def _subject_of(self, x: Value) -> Subject | None:
+        if self.softmax is None or x not in self.terms.layouts:
+            return None
+        term, logits = self.terms[x], self.chain.logits
+        if self.softmax.is_plain_probabilities(term):
+            return Subject.PROBABILITIES
+        dtype = [step.dtype for step in self.chain.steps if isinstance(step, Round)][-1]
+        peak = formulas.maximum(logits, self.softmax.keys)
+        for subject, formula in ((Subject.LOGITS, logits), (Subject.ROW_MAXIMUM, peak)):
+            if formula and term.equals(formula) and holds(x.dtype, dtype):
+                return subject
+        return None
+
+    def _reduces_keys(self, op: Reduce) -> bool:
+        layout = self.terms.layouts.get(op.operand)
+        if self.softmax is None or layout is None:
+            return False
+        return set(axes.flatten(layout[dim] for dim in op.dims)) == set(self.softmax.keys)
