@@ -14,6 +14,7 @@ from stablehlo_passes.ir.ops import (
     Broadcast,
     Constant,
     Reduce,
+    Reshape,
     Transpose,
 )
 
@@ -114,6 +115,30 @@ def is_view(op: Op) -> bool:
 
 def repeats_data(op: Op) -> bool:
     return isinstance(op, Broadcast) and op.result.type.size != op.operand.type.size
+
+
+def kept_dims(op: Op) -> dict[int, int]:
+    """Maps each dimension that a shape op or a reduction leaves whole to its place in the result.
+
+    Dimensions of size one are left out.
+    """
+    moves: dict[int, int] = {}
+    match op:
+        case Transpose():
+            moves = {old: new for new, old in enumerate(op.permutation)}
+        case Broadcast():
+            moves = dict(enumerate(op.dims))
+        case Reduce():
+            kept = (dim for dim in range(op.operand.rank) if dim not in op.dims)
+            moves = {old: new for new, old in enumerate(kept)}
+        case Reshape():
+            # A dimension stays whole if its size, and the product of the sizes before it, do.
+            before, after = (
+                {(math.prod(x.shape[:dim]), size): dim for dim, size in enumerate(x.shape)}
+                for x in (op.operand, op.result)
+            )
+            moves = {dim: after[place] for place, dim in before.items() if place in after}
+    return {old: new for old, new in moves.items() if op.operand.shape[old] != 1}
 
 
 def result_layout(op: Op, operand: Layout, split: bool = False) -> Layout | None:

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir as mlir
 from stablehlo_passes.ir import attributes
 from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.graph import Block, Module, Op, Value
-from stablehlo_passes.ir.ops import ConvDims, DotDims, Window
+from stablehlo_passes.ir.ops import ConvDims, DotDims, Function, Window
 from stablehlo_passes.ir.types import BOOL, I32, Array, DType, TensorType, is_float
 
 BodyBuilder = Callable[..., Sequence[Value]]
@@ -160,9 +160,9 @@ class Builder:
     def convert(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self._emit("convert", [x], x.type.with_dtype(dtype))
 
-    def reduce_precision(self, x: Value, mantissa_bits: int) -> Value:
-        """Rounds an f32 tensor, and keeps its range."""
-        bits = {"exponent_bits": 8, "mantissa_bits": mantissa_bits}
+    def reduce_precision(self, x: Value, mantissa_bits: int, exponent_bits: int = 8) -> Value:
+        """Rounds an f32 tensor. By default it keeps f32's range."""
+        bits = {"exponent_bits": exponent_bits, "mantissa_bits": mantissa_bits}
         attrs = {name: Assembly(f"{count} : i32") for name, count in bits.items()}
         return self._emit("reduce_precision", [x], x.type, **attrs)
 
@@ -371,12 +371,8 @@ class Builder:
             attrs = {"sym_name": symbol, "sym_visibility": "private"}
             op = self.create("func.func", [], [], attrs, regions=1)
         block = self.fill_region(op, 0, arguments, body, "func.return")
-        signature = mlir.FunctionType.get(
-            [value.raw.type for value in block.arguments],
-            [value.raw.type for value in block.returned],
-            self.module.context,
-        )
-        op.raw.attributes["function_type"] = mlir.TypeAttr.get(signature, self.module.context)
+        assert isinstance(op, Function)
+        op.update_signature()
         return symbol, block
 
     def composite(

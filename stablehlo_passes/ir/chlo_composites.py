@@ -17,7 +17,7 @@ def restore_chlo_ops(rewriter: Rewriter) -> int:
     return sum(
         _restore(op, rewriter)
         for op in reversed(rewriter.module.find(Composite))
-        if op.composite_name in _NAMES and op.version == 1 and op.is_static and not op.is_annotated
+        if op.composite_name in _NAMES and op.version == 1 and op.is_static and not op.wall
     )
 
 

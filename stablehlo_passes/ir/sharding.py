@@ -213,11 +213,15 @@ def final_uses(value: Value) -> list[Use]:
     return uses_after(value, only_places)
 
 
+def _sharding_of(constraint: Op) -> Any:
+    return sdy.TensorShardingAttr(constraint.raw.attributes["sharding"])
+
+
 def has_one_device(constraint: Op) -> bool:
     """Whether the whole program, and the constraint's mesh, are on a single device."""
     if constraint.module.partitions > 1:
         return False
-    mesh = sdy.TensorShardingAttr(constraint.raw.attributes["sharding"]).mesh_or_ref
+    mesh = _sharding_of(constraint).mesh_or_ref
     axes = _mesh_axes(_resolved(mesh, constraint.module))
     return bool(axes) and shard_count(axes) == 1  # A mesh without axes may pin to a device.
 
@@ -230,7 +234,7 @@ def _resolved(mesh: Any, module: Module) -> Any:
 
 def transposed_sharding(constraint: Op, permutation: Sequence[int]) -> Any:
     """The `sharding` that says of the transposed operand what this one says of the operand."""
-    old = sdy.TensorShardingAttr(constraint.raw.attributes["sharding"])
+    old = _sharding_of(constraint)
     dims = [old.dimension_shardings[dim] for dim in permutation]
     return sdy.TensorShardingAttr.get(
         old.mesh_or_ref, dims, old.replicated_axes, context=constraint.module.context
@@ -239,10 +243,7 @@ def transposed_sharding(constraint: Op, permutation: Sequence[int]) -> Any:
 
 def without_axes(constraint: Op, names: Collection[str]) -> Any:
     """The `sharding` that says the same inside a region in which those mesh axes are manual."""
-    old, context = (
-        sdy.TensorShardingAttr(constraint.raw.attributes["sharding"]),
-        constraint.module.context,
-    )
+    old, context = _sharding_of(constraint), constraint.module.context
 
     def kept(axes: Iterable[Any]) -> list[Any]:
         return [axis for axis in axes if sdy.AxisRefAttr(axis).name not in names]
@@ -258,7 +259,7 @@ def without_axes(constraint: Op, names: Collection[str]) -> Any:
 
 def constraint_splits(constraint: Op, dim: int) -> bool:
     """Whether a sharding constraint names a mesh axis for that dimension."""
-    dims = sdy.TensorShardingAttr(constraint.raw.attributes["sharding"]).dimension_shardings
+    dims = _sharding_of(constraint).dimension_shardings
     return bool(sdy.DimensionShardingAttr(dims[dim]).axes)
 
 

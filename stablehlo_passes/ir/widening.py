@@ -1,9 +1,5 @@
 """Makes a module round more finely, so that it can judge the rounding of others."""
 
-from typing import Any
-
-from jaxlib.mlir import ir as mlir
-
 from stablehlo_passes.ir import attributes, traits, types
 from stablehlo_passes.ir.builder import Builder
 from stablehlo_passes.ir.graph import Module, Op, Value
@@ -63,17 +59,10 @@ def widen(module: Module, wide: DType) -> None:
                 op.raw.operands[position] = builder.convert(operand, dtype).raw
     for function in module.find(Function):
         if function.regions:
-            function.raw.attributes["function_type"] = _signature(function)
+            function.update_signature()
 
 
 def _is_opaque(op: Op) -> bool:
     if op.name in _OPAQUE or not op.name.startswith(("stablehlo.", "chlo.", "func.", "sdy.")):
         return True
     return not op.regions and any(x.is_static and x.dtype.kind == "c" for x in op.operands)
-
-
-def _signature(function: Function) -> Any:
-    inputs = [value.raw.type for value in function.body.arguments]
-    outputs = [value.raw.type for value in function.body.returned]
-    context = function.module.context
-    return mlir.TypeAttr.get(mlir.FunctionType.get(inputs, outputs, context), context)

@@ -149,9 +149,9 @@ class Polynomial:
     def equals(self, other: "Polynomial") -> bool:
         return (self - other).is_zero
 
-    def has_factor(self, factor: Factor, power: int = 1) -> bool:
+    def has_factor(self, factor: Factor) -> bool:
         """Whether `factor` multiplies every monomial."""
-        return bool(self.terms) and all((factor, power) in monomial for monomial in self.terms)
+        return bool(self.terms) and all((factor, 1) in monomial for monomial in self.terms)
 
     @property
     def is_zero(self) -> bool:

@@ -11,7 +11,7 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Elementwise, Reduce
 from stablehlo_passes.ir.types import is_float
-from stablehlo_passes.recognition.polynomials import Polynomial
+from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 
 TermsT = TypeVar("TermsT", bound="Terms")
 
@@ -63,6 +63,11 @@ class Rules:
     def apply(self, at: Site[Any], operands: Sequence[Polynomial]) -> Polynomial | None:
         terms = (rule(at, *operands) for rule in self._rules.get(at.op.short_name, ()))
         return next((term for term in terms if term is not None), None)
+
+
+def symbol_for(x: Labelled) -> Polynomial:
+    """A symbol that stands for the tensor, and equals no other term."""
+    return Polynomial.of(Symbol(x, frozenset(x.axes)))
 
 
 class Traced(NamedTuple):

@@ -41,9 +41,9 @@ def converted(budget: Budget, x: Array, dtype: DType) -> Array:
     return np.broadcast_to(numbers.convert(compact(x), dtype), x.shape)
 
 
-def dense(budget: Budget, x: Array, cost: int = 1) -> Array:
+def dense(budget: Budget, x: Array) -> Array:
     """A writable copy, in row-major order."""
-    budget.allocate(x.shape, cost)
+    budget.allocate(x.shape)
     return np.array(x, order="C")
 
 

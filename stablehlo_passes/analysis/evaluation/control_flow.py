@@ -3,7 +3,7 @@
 from stablehlo_passes.analysis.evaluation.evaluator import Evaluator, implements
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Block, Op
-from stablehlo_passes.ir.ops import Call, While
+from stablehlo_passes.ir.ops import While, called_function
 from stablehlo_passes.ir.types import Array
 
 _MAX_ITERATIONS = 1000
@@ -32,14 +32,9 @@ def _while(evaluator: Evaluator, op: While, *operands: Array) -> list[Array]:
     raise Declined(f"the loop runs over {_MAX_ITERATIONS:,} times")
 
 
-@implements("func.call")
-def _call(evaluator: Evaluator, op: Call, *operands: Array) -> list[Array]:
-    return evaluator.call(op, op.callee, operands)
-
-
-@implements("composite")
-def _composite(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
-    return evaluator.call(op, op.attribute("decomposition"), operands)
+@implements("func.call", "composite")
+def _call(evaluator: Evaluator, op: Op, *operands: Array) -> list[Array]:
+    return evaluator.call(op, called_function(op), operands)
 
 
 @implements("map")

@@ -9,7 +9,7 @@ from stablehlo_passes.errors import InputError
 from stablehlo_passes.ir import attributes
 from stablehlo_passes.ir.graph import Block, Module, Op
 from stablehlo_passes.ir.ops.literals import Constant
-from stablehlo_passes.ir.ops.names import in_stablehlo
+from stablehlo_passes.ir.ops.names import from_attribute, in_stablehlo
 
 _SYMBOL = re.compile(r'@(?:"([^"]*)"|([\w$.-]+))')
 
@@ -26,39 +26,31 @@ class While(Op, names=in_stablehlo("while")):
 
 
 class CustomCall(Op, names=in_stablehlo("custom_call")):
-    @property
-    def target(self) -> str:
-        return str(self.attribute("call_target_name"))
+    target = from_attribute("call_target_name", str)
 
 
 class Composite(Op, names=in_stablehlo("composite")):
-    @property
-    def composite_name(self) -> str:
-        return str(self.attribute("name"))
-
-    @property
-    def version(self) -> int:
-        return int(self.attribute("version", 0))
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.attribute("composite_attributes", {}))
+    composite_name = from_attribute("name", str)
+    version = from_attribute("version", int, 0)
+    options: dict[str, Any] = from_attribute("composite_attributes", dict, {})
 
 
 class Call(Op, names=("func.call",)):
-    @property
-    def callee(self) -> str:
-        return str(self.attribute("callee"))
+    callee = from_attribute("callee", str)
 
 
 class Function(Op, names=("func.func",)):
-    @property
-    def symbol(self) -> str:
-        return str(self.attribute("sym_name"))
+    symbol = from_attribute("sym_name", str)
 
     def rename(self, symbol: str) -> None:
         """Calls of the function are not updated."""
         self.raw.attributes["sym_name"] = mlir.StringAttr.get(symbol, self.module.context)
+
+    def update_signature(self) -> None:
+        """Set the function's type to that of its body's arguments and returned values."""
+        context, ends = self.module.context, (self.body.arguments, self.body.returned)
+        signature = mlir.FunctionType.get(*([x.raw.type for x in end] for end in ends), context)
+        self.raw.attributes["function_type"] = mlir.TypeAttr.get(signature, context)
 
     def make_public(self) -> None:
         self.raw.attributes["sym_visibility"] = mlir.StringAttr.get("public", self.module.context)

@@ -1,7 +1,7 @@
 """Ops that work on each element by itself."""
 
 from stablehlo_passes.ir.graph import Op
-from stablehlo_passes.ir.ops.names import in_stablehlo
+from stablehlo_passes.ir.ops.names import from_attribute, in_stablehlo
 
 _ELEMENTWISE = in_stablehlo("""
     abs add and atan2 cbrt ceil clamp complex cosine count_leading_zeros divide exponential
@@ -24,6 +24,4 @@ class Convert(Elementwise, names=in_stablehlo("convert")):
 
 
 class Compare(Elementwise, names=in_stablehlo("compare")):
-    @property
-    def direction(self) -> str:
-        return str(self.attribute("comparison_direction"))
+    direction = from_attribute("comparison_direction", str)

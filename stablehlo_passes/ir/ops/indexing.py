@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxlib.mlir.dialects import stablehlo
 
 from stablehlo_passes.ir.graph import Op
-from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
+from stablehlo_passes.ir.ops.names import Dims, from_attribute, in_stablehlo
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class IndexingDims:
 
 
 class Gather(Op, names=in_stablehlo("gather")):
+    slice_sizes: Dims = from_attribute("slice_sizes", tuple)
+
     @property
     def dims(self) -> IndexingDims:
         raw = stablehlo.GatherDimensionNumbers(self.raw.attributes["dimension_numbers"])
@@ -35,10 +37,6 @@ class Gather(Op, names=in_stablehlo("gather")):
             tuple(raw.start_index_map),
             raw.index_vector_dim,
         )
-
-    @property
-    def slice_sizes(self) -> Dims:
-        return tuple(self.attribute("slice_sizes"))
 
 
 class Scatter(Op, names=in_stablehlo("scatter")):

@@ -4,7 +4,7 @@ from jaxlib.mlir import ir as mlir
 
 from stablehlo_passes.ir import attributes, constants
 from stablehlo_passes.ir.graph import Op
-from stablehlo_passes.ir.ops.names import in_stablehlo
+from stablehlo_passes.ir.ops.names import from_attribute, in_stablehlo
 from stablehlo_passes.ir.types import Array
 
 
@@ -30,6 +30,4 @@ class Constant(Op, names=("stablehlo.constant", "sdy.constant")):
 
 
 class Iota(Op, names=in_stablehlo("iota")):
-    @property
-    def dim(self) -> int:
-        return int(self.attribute("iota_dimension"))
+    dim = from_attribute("iota_dimension", int)

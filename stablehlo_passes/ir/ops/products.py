@@ -6,7 +6,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from stablehlo_passes.ir.graph import Op, Value
-from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
+from stablehlo_passes.ir.ops.names import Dims, from_attribute, in_stablehlo
 from stablehlo_passes.ir.types import ELEMENT_TYPES, DType
 
 
@@ -110,6 +110,9 @@ class Window:
 
 
 class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
+    feature_groups = from_attribute("feature_group_count", int)
+    batch_groups = from_attribute("batch_group_count", int)
+
     @property
     def dims(self) -> ConvDims:
         raw = stablehlo.ConvDimensionNumbers(self.raw.attributes["dimension_numbers"])
@@ -148,14 +151,6 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
     def taps(self) -> Dims:
         """The filter's size in each spatial dimension."""
         return tuple(self.rhs.shape[dim] for dim in self.dims.kernel_spatial)
-
-    @property
-    def feature_groups(self) -> int:
-        return int(self.attribute("feature_group_count"))
-
-    @property
-    def batch_groups(self) -> int:
-        return int(self.attribute("batch_group_count"))
 
     @property
     def is_grouped(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stablehlo_passes.ir.graph import Block, Op, Value
-from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
+from stablehlo_passes.ir.ops.names import Dims, from_attribute, in_stablehlo
 
 
 def combiner_of(body: Block) -> str | None:
@@ -15,9 +15,7 @@ def combiner_of(body: Block) -> str | None:
 
 
 class Reduce(Op, names=in_stablehlo("reduce")):
-    @property
-    def dims(self) -> Dims:
-        return tuple(self.attribute("dimensions"))
+    dims: Dims = from_attribute("dimensions", tuple)
 
     @property
     def init(self) -> Value:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stablehlo_passes.ir import Builder, Op, Value
+from stablehlo_passes.ir import Builder, Op, TensorType, Value
 from stablehlo_passes.ir.ops import Dims
 from stablehlo_passes.ir.types import DType, holds
 from stablehlo_passes.passes.fold_into_weights.channels import (
@@ -148,5 +148,4 @@ class Affine:
             self.shift = term if name == "add" else self.builder.elementwise("negate", term)
 
     def _full(self, number: float) -> Value:
-        scalar = self.builder.scalar(number, self.dtype)
-        return self.builder.broadcast(scalar, self.channel_shape, ())
+        return self.builder.full(TensorType(self.channel_shape, self.dtype), number)

@@ -6,17 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stablehlo_passes.analysis.axes import repeats_data
-from stablehlo_passes.ir import Builder, Op, Value
+from stablehlo_passes.analysis.axes import kept_dims, repeats_data
+from stablehlo_passes.ir import Builder, Op, Value, traits, walls
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import (
-    Broadcast,
     Constant,
     Convert,
     Dims,
     Reshape,
-    ShardingConstraint,
-    Transpose,
 )
 from stablehlo_passes.ir.types import Array, DType, long_axes
 
@@ -56,27 +53,14 @@ def channels_after(op: Op, channels: Channels) -> Channels | None:
 
 
 def _moved_dims(op: Op) -> dict[int, int] | None:
-    """For a shape op, where it puts each dimension that it leaves whole and that is not 1 long."""
-    if not op.is_static:
-        return None
-    match op:
-        case Transpose():
-            moves = {old: new for new, old in enumerate(op.permutation)}
-        case Broadcast():
-            moves = dict(enumerate(op.dims))
-        case _ if isinstance(op, ShardingConstraint) or op.is_marker:
-            moves = {dim: dim for dim in range(op.operand.rank)}
-        case Reshape():
-            after = {span: dim for dim, span in enumerate(_spans(op.result.shape))}
-            before = enumerate(_spans(op.operand.shape))
-            moves = {dim: after[span] for dim, span in before if span in after}
-        case _:
-            return None
-    return {old: new for old, new in moves.items() if op.operand.shape[old] != 1}
+    """`kept_dims` of a shape op or an annotation. None for any other op."""
+    if op.is_static and walls.is_annotation(op):
+        return {dim: dim for dim in long_axes(op.operand.shape)}
+    return kept_dims(op) if op.is_static and op.short_name in traits.SHAPE_OPS else None
 
 
 def _spans(shape: Dims) -> list[tuple[int, int]]:
-    """A reshape leaves a dimension whole if the products of the sizes up to and through it stay."""
+    """For each dimension, the product of the sizes before it, and that times its own size."""
     return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
 

@@ -43,7 +43,7 @@ class Weights:
         """The weights before their shape ops, and before the convert ahead of those."""
         value = source_of(self.value, _only_reorders)
         op = value.producer
-        is_converted = isinstance(op, Convert) and op.is_static and not op.is_annotated
+        is_converted = isinstance(op, Convert) and op.is_static and not op.wall
         return op.operand if op and is_converted else value
 
     @property

@@ -124,6 +124,11 @@ class Node:
         """Whether a loop carries it unchanged."""
         return self.kind == "while" and self.inputs[1] is self
 
+    @property
+    def is_carry(self) -> bool:
+        """Whether a loop carries it, and changes it from one iteration to the next."""
+        return self.kind == "while" and not self.is_invariant
+
     @cached_property
     def original(self) -> "Node":
         """The value that it is, in another shape or another place."""
@@ -161,7 +166,7 @@ class Flow:
 
     def computed_before(self, node: Node) -> list[Node]:
         """Its inputs. A loop's result depends on all that the loop is started with."""
-        if node.kind == "while" and not node.is_invariant:
+        if node.is_carry:
             return self._starts_of_loops[node.maker]
         return [x for x in node.inputs if x is not node]
 

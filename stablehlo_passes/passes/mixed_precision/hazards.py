@@ -220,12 +220,8 @@ def _adds_a_number(node: Node) -> bool:
 
 
 def _is_solver(node: Node) -> bool:
-    op = node.op
-    return (
-        op.target.startswith(_SOLVER_TARGETS)
-        if isinstance(op, CustomCall)
-        else (node.kind in _SOLVERS)
-    )
+    is_library_call = isinstance(node.op, CustomCall) and node.op.target.startswith(_SOLVER_TARGETS)
+    return is_library_call or node.kind in _SOLVERS
 
 
 def _replaces_an_infinity(select: Node, fill: Node) -> bool:

@@ -59,8 +59,7 @@ def long_sums(flow: Flow) -> set[Node]:
                 used[node] += share_of_the_limit(*sorted(node.inputs, key=depths.__getitem__))
     carried = set()
     for node in flow.nodes:
-        is_carry = node.kind == "while" and node.is_f32 and not node.is_invariant
-        if is_carry and (way := _way_around_products(node)):
+        if node.is_carry and node.is_f32 and (way := _way_around_products(node)):
             update = node.inputs[1]
             if in_one_iteration := max(used[update] - used[node], share_of_the_limit(node, update)):
                 used[node] += in_one_iteration * _iterations(flow, node)
@@ -103,7 +102,7 @@ def propagators(flow: Flow) -> set[Node]:
     ends = [node for node, count in in_a_row.items() if count > _MOST_STEPS]
     found = upstream(ends, passes)
     for carry in flow.nodes:
-        if carry.kind == "while" and carry.is_f32 and not carry.is_invariant:
+        if carry.is_carry and carry.is_f32:
             update = carry.inputs[1]
             direct = upstream([update], lambda node: passes(node) and node.kind not in PRODUCTS)
             if carry not in direct and _iterations(flow, carry) > _MOST_STEPS:

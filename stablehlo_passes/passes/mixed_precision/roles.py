@@ -55,7 +55,7 @@ class Roles:
         return product not in self._from_data
 
     def _starts_state(self, node: Node) -> bool:
-        if node.kind == "while" and not node.is_invariant and not is_stack(node):
+        if node.is_carry and not is_stack(node):
             # A loop over time or over batches may add up thousands of terms.
             return node.op not in self._layer_loops or node.inputs[0] not in self.computed
         if node.kind in ("add", "subtract"):
@@ -114,7 +114,7 @@ def _reads_a_carry(product: Node) -> bool:
     inputs = upstream(
         product.floats, lambda node: node.is_f32 and node.kind not in (*PRODUCTS, "while")
     )
-    return any(node.is_f32 and node.kind == "while" and not node.is_invariant for node in inputs)
+    return any(node.is_f32 and node.is_carry for node in inputs)
 
 
 def _sums_of(terms: Iterable[Node]) -> set[Node]:

@@ -150,7 +150,7 @@ class Planner:
 
     def _carried_streams(self) -> Iterator[Node]:
         for node in self.flow.nodes:
-            if node.kind == "while" and not node.is_invariant and not is_stack(node):
+            if node.is_carry and not is_stack(node):
                 is_stream = self.roles.is_activation(node) and node in self.roles.before_products
                 if is_stream and node not in self.unrounded and node.may_change_type:
                     yield node

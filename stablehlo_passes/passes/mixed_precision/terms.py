@@ -3,7 +3,7 @@
 Each walk ends after a few dozen nodes, so that one for every sum of a module takes linear time.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from stablehlo_passes.ir import traits
 from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
@@ -114,15 +114,9 @@ def _copied(node: Node) -> list[Signed]:
 
 
 def _scaled(node: Node, is_scale: Callable[[Node], bool]) -> list[Signed]:
-    def pairs() -> Iterator[list[Node]]:
-        if node.kind in ("multiply", "divide"):
-            yield node.inputs
-        if node.kind == "multiply":
-            yield node.inputs[::-1]
-
-    return [
-        (x, -1 if (number_in(factor) or 0) < 0 else 1) for x, factor in pairs() if is_scale(factor)
-    ]
+    orders = {"multiply": [node.inputs, node.inputs[::-1]], "divide": [node.inputs]}
+    pairs = ((x, factor) for x, factor in orders.get(node.kind, ()) if is_scale(factor))
+    return [(x, -1 if (number_in(factor) or 0) < 0 else 1) for x, factor in pairs]
 
 
 def _walk(starts: Iterable[Signed], step: Callable[[Node], list[Signed]]) -> dict[Node, int]:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from stablehlo_passes.ir import Op, Rewriter, Value, traits
-from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.ops import Dims, Dot, While
 from stablehlo_passes.ir.types import F32, I32, DType
@@ -138,10 +137,7 @@ def _extended(b: Rewriter, x: Value, dim: int, fill: float) -> Value:
 def _with_terms(b: Rewriter, hidden: Value, dim: int, common: Value) -> Value:
     """Appends the leading digits of `common` and the next ones, which the product then adds."""
     narrow = ml_dtypes.finfo(hidden.dtype)
-    bits = {"exponent_bits": narrow.nexp, "mantissa_bits": narrow.nmant}
-    attrs = {name: Assembly(f"{count} : i32") for name, count in bits.items()}
-    # XLA would remove a pair of converts.
-    leading = b.create("stablehlo.reduce_precision", [common], [common.type], attrs).result
+    leading = b.reduce_precision(common, narrow.nmant, narrow.nexp)  # XLA would drop two converts.
     extended = _extended(b, hidden, dim, fill=0)
     positions = b.iota(extended.type.with_dtype(I32), dim)
     others = [each for each in range(hidden.rank) if each != dim]

@@ -8,8 +8,8 @@ from stablehlo_passes.analysis.axes import Labelled, Layout
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.recognition.formulas.formula import Formula, labelled_like
-from stablehlo_passes.recognition.formulas.terms import symbol_for
 from stablehlo_passes.recognition.polynomials import Monomial, Polynomial, Symbol
+from stablehlo_passes.recognition.terms import symbol_for
 
 
 @dataclass(frozen=True)

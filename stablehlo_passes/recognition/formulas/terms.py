@@ -17,14 +17,9 @@ from stablehlo_passes.recognition.formulas.clamps import Variance
 from stablehlo_passes.recognition.formulas.formula import Formula, Guess
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, widens
-from stablehlo_passes.recognition.terms import Rules, Terms, Traced
+from stablehlo_passes.recognition.terms import Rules, Terms, Traced, symbol_for
 
 _NOT_FINITE = Polynomial.of(Symbol("an infinity or a NaN", frozenset()))
-
-
-def symbol_for(x: Labelled) -> Polynomial:
-    """Stands for a tensor of the module that is not traced."""
-    return Polynomial.of(Symbol(x, frozenset(x.axes)))
 
 
 def tensors_in(term: Polynomial) -> set[Value]:

@@ -11,13 +11,13 @@ from stablehlo_passes.runtime.freezing.splitting import FrozenValues
 def convert_stacked_weights_whole(rewriter: Rewriter, frozen: FrozenValues) -> None:
     """convert(weights[i]) == convert(weights)[i], as in a scan over layers."""
     for convert in rewriter.module.find(Convert):
-        if not convert.is_static or convert.is_annotated or convert.result in frozen:
+        if not convert.is_static or convert.wall or convert.result in frozen:
             continue
         source = convert.operand
         picked = (
             source.producer.operand if isinstance(source.producer, Reshape) else source
         ).producer
-        if picked is None or picked.short_name != "dynamic_slice" or picked.is_annotated:
+        if picked is None or picked.short_name != "dynamic_slice" or picked.wall:
             continue
         stack, *indices = picked.operands
         dtype = convert.result.dtype

@@ -25,7 +25,7 @@ def gradients_of(training: BatchNorm) -> list[Op]:
         for user in op.results[1].users
         if BatchNorm.of(user) == replace(training, op=user, phase="grad")
         and user.operands[:4] == saved
-        and not user.is_annotated
+        and not user.wall
     ]
 
 
@@ -51,27 +51,15 @@ class Emitter:
 
     def inference(self) -> None:
         x, scale, offset, mean, variance = self._op.operands
-        results = self._call.emit(
-            self._rewriter,
-            x=self._data(x),
-            scale=self._vector(scale),
-            offset=self._vector(offset),
-            mean=self._vector(mean),
-            inv_stddev=self._inverse_stddev(variance),
-        )
+        inputs = {"x": self._data(x), "scale": self._vector(scale), "offset": self._vector(offset)}
+        results = self._call.emit(self._rewriter, **inputs, **self._statistics(mean, variance))
         self._rewriter.replace(self._op, self._from_data(results["y"]))
 
     def lone_grad(self) -> None:
         x, scale, mean, variance, dy = self._op.operands
-        results = self._call.emit(
-            self._rewriter,
-            x=self._data(x),
-            scale=self._vector(scale),
-            mean=self._vector(mean),
-            inv_stddev=self._inverse_stddev(variance),
-            dy=self._data(dy),
-        )
-        self._replace_grad(self._op, results)
+        saved = {"x": self._data(x), "scale": self._vector(scale)}
+        saved |= self._statistics(mean, variance)
+        self._replace_grad(self._op, self._call.emit(self._rewriter, **saved, dy=self._data(dy)))
 
     def training(self, epilogue: Epilogue, grads: Sequence[Op], constants: ConstantValues) -> None:
         rewriter, (x, scale, offset) = self._rewriter, self._op.operands
@@ -128,9 +116,10 @@ class Emitter:
             self._from_vector(results["doffset"], doffset),
         )
 
-    def _inverse_stddev(self, variance: Value) -> Value:
-        wide = self._rewriter.convert(variance, F32)
-        return self._vector(inverse_stddev(self._rewriter, wide, self._epsilon))
+    def _statistics(self, mean: Value, variance: Value) -> dict[str, Value]:
+        b, mean = self._rewriter, self._vector(mean)
+        inverse = inverse_stddev(b, b.convert(variance, F32), self._epsilon)
+        return {"mean": mean, "inv_stddev": self._vector(inverse)}
 
     def _data(self, value: Value) -> Value:
         channels_last = self._rewriter.transpose(value, self._order)

@@ -35,13 +35,13 @@ def forward(b: LabelledBuilder, plan: Plan, is_training: bool) -> list[Labelled]
     plan = _as_the_composite_takes_it(b, plan)
     rows = Rows(b, plan)
     if not is_training and _is_only_absorbed(plan):
-        attention = _attention(b, plan, rows, empty=None, blank=None)
+        attention = _attention(b, plan, rows, empty=None)
         bias = attention.bias
         bias = b.select(rows.unused, 0, bias) if bias and rows.unused else bias
         q = b.select(rows.absorbed, 0, attention.q)
         attention, irregular = dataclasses.replace(attention, q=q, bias=bias), None
     else:
-        attention = _attention(b, plan, rows, rows.not_ordinary, rows.not_ordinary)
+        attention = _attention(b, plan, rows, rows.not_ordinary)
         irregular = rows.irregular
     out, lse, doubt = ops.forward(b, attention, is_training, with_lse=plan.masking.rounds_its_bias)
 
@@ -124,7 +124,7 @@ def _composite_gradients(
     others: Sequence[LogitGradient],
 ) -> tuple[Gradients, Labelled | None]:
     """With the composite's doubt."""
-    attention = _attention(b, plan, rows, rows.not_ordinary, rows.not_ordinary)
+    attention = _attention(b, plan, rows, rows.not_ordinary)
     of_biases = [gradient.axes for gradient in others if not gradient.is_of_fill]
     if of_biases and attention.bias:  # Its gradient must keep the axes that are wanted.
         factors = (step.tensor.axes for step in plan.steps if isinstance(step, Times))
@@ -151,13 +151,11 @@ def _is_only_absorbed(plan: Plan) -> bool:
     )
 
 
-def _attention(
-    b: LabelledBuilder, plan: Plan, rows: Rows, empty: Labelled | None, blank: Labelled | None
-) -> Attention:
+def _attention(b: LabelledBuilder, plan: Plan, rows: Rows, empty: Labelled | None) -> Attention:
     sink = plan.attention.sink
     if sink and plan.masking.bias is BiasForm.SHIFTED:
-        sink = b.subtract(sink, b.select(blank, 0, rows.peak) if blank else rows.peak)
-    return dataclasses.replace(plan.attention, bias=rows.bias(blank), sink=sink, empty=empty)
+        sink = b.subtract(sink, b.select(empty, 0, rows.peak) if empty else rows.peak)
+    return dataclasses.replace(plan.attention, bias=rows.bias(empty), sink=sink, empty=empty)
 
 
 def _listed(

@@ -111,17 +111,15 @@ class MaskAnalysis:
             if isinstance(mask.fill, float)
         }
         self._known = self._evaluated(steps)
+        self._has_constant_biases = not any(isinstance(x, Bias) for x in self._known.unknown)
 
     def plan(self, around: Surroundings) -> Masking:
         masking, added = self._rows_and_bias(around), self._added_values(self._outcomes)
-        after_bias = self._steps[min(self._biases, default=len(self._steps)) :]
-        is_scaled = any(isinstance(step, Multiply) for step in after_bias)
-        is_mask = added is not None and all(x == 0 or x <= HIDING for x in added) and not is_scaled
         mildest = max(self._fills_taken_for_infinite(masking, added), default=-math.inf)
         return dataclasses.replace(
             masking,
             mild_fill=mildest if mildest > _BEYOND_ANY_SCORE else None,
-            rounds_its_bias=masking.bias is BiasForm.SHIFTED and not is_mask,
+            rounds_its_bias=masking.bias is BiasForm.SHIFTED and not self._only_masks(added),
         )
 
     def _fills_taken_for_infinite(self, masking: Masking, added: set[float] | None) -> set[float]:
@@ -175,21 +173,21 @@ class MaskAnalysis:
             per_query = (c for c in conditions if not common(expressions.varying(c.tensor), keys))
             implied += [c for c in per_query if c.is_certain]
 
-        # A factor that is known only at run time may make an added fill too mild to hide a key.
-        after_bias = self._steps[min(self._biases, default=len(self._steps)) :]
-        is_mask = added is not None and all(x == 0 or x <= HIDING for x in added)
-        is_mask = is_mask and not any(isinstance(step, Multiply) for step in after_bias)
-        if (
-            is_mask
-            and not around.has_bias_gradient
-            and (cuts_keys or (empty_rows and not is_irregular))
-        ):
+        can_be_a_mask = cuts_keys or (empty_rows and not is_irregular)
+        if self._only_masks(added) and not around.has_bias_gradient and can_be_a_mask:
             bias = BiasForm.NONE if self._does_nothing_given(implied) else BiasForm.MASK
         elif (causal or window) and self._loses_nothing_in(around.dtype):
             bias = BiasForm.AS_GIVEN
         else:
             bias = BiasForm.SHIFTED
         return Masking(causal, window, bias, tuple(implied), empty_rows, is_irregular, absorbing)
+
+    def _only_masks(self, added: set[float] | None) -> bool:
+        """Whether the biases either hide a key or leave its score alone."""
+        # A factor that is known only at run time may make an added fill too mild to hide a key.
+        after_bias = self._steps[min(self._biases, default=len(self._steps)) :]
+        is_scaled = any(isinstance(step, Multiply) for step in after_bias)
+        return added is not None and all(x == 0 or x <= HIDING for x in added) and not is_scaled
 
     def _does_nothing_given(self, conditions: Sequence[Condition]) -> bool:
         outcomes = Outcomes(self._expressions, {c.tensor: c.value for c in conditions})
@@ -223,9 +221,7 @@ class MaskAnalysis:
 
     def _absorbing_bias(self, added: set[float] | None) -> float:
         """-inf if no bias can be low enough to round a score away."""
-        known = self._known
-        is_constant = not any(isinstance(step, Bias) for step in known.unknown)
-        if is_constant and not known.bias_hides():
+        if self._has_constant_biases and not self._known.bias_hides():
             return -math.inf
         first = min(self._biases)
         start = max(i for i, step in enumerate(self._steps[:first]) if isinstance(step, Round))
@@ -244,8 +240,7 @@ class MaskAnalysis:
         if self._masks:
             # A constant bias is harmless if the masks replace it along with the scores.
             is_replaced = max(self._biases, default=-1) < min(self._masks)
-            is_constant = not any(isinstance(step, Bias) for step in self._known.unknown)
-            if not (is_replaced and is_constant) or self._known.bias_hides():
+            if not (is_replaced and self._has_constant_biases) or self._known.bias_hides():
                 return None
             if around.zeroes_masked_rows:
                 return EmptyRows.ZERO

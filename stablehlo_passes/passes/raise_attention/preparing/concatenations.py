@@ -6,9 +6,9 @@ Each tensor that has the extra key, in the gradient too, becomes two: the part o
 the sink's column. A reduction over the keys combines the two, and a slice picks one.
 """
 
-import math
 from collections.abc import Iterable
 
+from stablehlo_passes.analysis.axes import kept_dims
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, TensorType, Value, sharding
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -195,27 +195,8 @@ def _same_dimension(op: Op, x: Value, dim: int) -> list[tuple[Value, int]]:
     if isinstance(op, Elementwise | ShardingConstraint):
         return [(y, dim) for y in (op.result, *op.operands) if y.rank]
     if x is op.result:
-        return [(op.operand, old) for old, new in _kept_dimensions(op) if new == dim]
-    return [(op.result, new) for old, new in _kept_dimensions(op) if old == dim]
-
-
-def _kept_dimensions(op: Op) -> list[tuple[int, int]]:
-    """Each dimension that passes through the op whole, in the operand and in the result."""
-    match op:
-        case Transpose():
-            return [(old, new) for new, old in enumerate(op.permutation)]
-        case Broadcast():
-            return [(old, new) for old, new in enumerate(op.dims) if op.operand.shape[old] > 1]
-        case Reduce():
-            kept = (dim for dim in range(op.operand.rank) if dim not in op.dims)
-            return [(old, new) for new, old in enumerate(kept)]
-        case Reshape():
-            before, after = (
-                {(math.prod(x.shape[:dim]), size): dim for dim, size in enumerate(x.shape)}
-                for x in (op.operand, op.result)
-            )
-            return [(dim, after[place]) for place, dim in before.items() if place in after]
-    return []
+        return [(op.operand, old) for old, new in kept_dims(op).items() if new == dim]
+    return [(op.result, new) for old, new in kept_dims(op).items() if old == dim]
 
 
 def _is_repeated(x: Value, dim: int) -> bool:

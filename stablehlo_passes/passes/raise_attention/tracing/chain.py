@@ -22,9 +22,10 @@ from stablehlo_passes.passes.raise_attention.tracing.steps import (
     Step,
     Tanh,
 )
-from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms, opaque
+from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms
 from stablehlo_passes.recognition.polynomials import Polynomial
 from stablehlo_passes.recognition.sources import Sources, is_rounding
+from stablehlo_passes.recognition.terms import symbol_for
 
 
 class Chain:
@@ -32,7 +33,7 @@ class Chain:
 
     def __init__(self, path: Path, scores: Labelled, terms: ScoreTerms, sources: Sources) -> None:
         self.steps: list[Step] = [Round(scores.value.dtype)]
-        self.logits = opaque(scores)
+        self.logits = symbol_for(scores)
         """The term after the last step."""
         self.weights: Polynomial | None = None
         """The term of the exponential, once it is reached."""
@@ -98,7 +99,7 @@ class Chain:
                 case Multiply(factors):
                     slope *= factors.term
                 case Tanh(result):
-                    slope -= slope * opaque(result) * opaque(result)
+                    slope -= slope * symbol_for(result) * symbol_for(result)
         return slope
 
     def shift_varies_along(self, keys: Axes) -> bool:
@@ -118,7 +119,7 @@ class Chain:
                 self._scale(math.log(2))
         elif not self._take(op, x, result):
             problems.append(reasons.unknown_step(op))
-            self.logits, self.shift = opaque(result), None
+            self.logits, self.shift = symbol_for(result), None
         return self.weights or self.logits + (self.shift or Polynomial())
 
     def _take(self, op: Op, x: Value, result: Labelled) -> bool:
@@ -179,7 +180,7 @@ class Chain:
 
     def _append(self, step: Bias | Mask | Tanh, result: Labelled) -> bool:
         self.steps.append(step)
-        self.logits = opaque(result)
+        self.logits = symbol_for(result)
         return self.shift is None
 
     def _has(self, *kinds: type[Step]) -> bool:

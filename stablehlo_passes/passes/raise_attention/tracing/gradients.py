@@ -10,10 +10,10 @@ from stablehlo_passes.passes.raise_attention.tracing.exits import Exit, Kind
 from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
 from stablehlo_passes.passes.raise_attention.tracing.formulas import operands_in
 from stablehlo_passes.passes.raise_attention.tracing.steps import Multiply
-from stablehlo_passes.passes.raise_attention.tracing.terms import opaque
 from stablehlo_passes.passes.raise_attention.tracing.trace import DEPTH, ScoreTrace
 from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.polynomials import Polynomial
+from stablehlo_passes.recognition.terms import symbol_for
 
 
 def of_logits_or_sink(trace: ScoreTrace, x: Labelled, term: Polynomial) -> Exit | None:
@@ -75,7 +75,7 @@ def of_factor(trace: ScoreTrace, x: Labelled, term: Polynomial) -> Exit | None:
     if softmax.d_logits is None or not trace.chain.factors:
         return None
     others = (step for step in trace.chain.suffixes[0] if not isinstance(step, Multiply))
-    base = softmax.d_logits * trace.chain.slope(others) * opaque(trace.scores)
+    base = softmax.d_logits * trace.chain.slope(others) * symbol_for(trace.scores)
     factors = Factors.inside(term) / Factors.inside(base)
     ratio = None if factors.indicators else term.ratio_to((base * factors.term).sum(summed))
     return Exit(Kind.D_SCORE_FACTOR, x, ratio, factors) if ratio else None

@@ -16,7 +16,7 @@ from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, Sources
-from stablehlo_passes.recognition.terms import Rules, Terms
+from stablehlo_passes.recognition.terms import Rules, Terms, symbol_for
 
 VALUE_DEPTH = "value depth"
 
@@ -87,7 +87,7 @@ class ScoreTerms(Terms):
         return term.reciprocal() or Polynomial.of(Symbol(("1 /", x), term.axes))
 
     def unknown(self, result: Labelled) -> Polynomial:
-        return opaque(result)
+        return symbol_for(result)
 
     def elementwise_layout(self, op: Op) -> Layout | None:
         traced = (x for x in op.operands if x in self.layouts and x.rank == op.result.rank)
@@ -120,7 +120,7 @@ class ScoreTerms(Terms):
                 self.products.append(op)
                 lhs, rhs, summed = products.label_operands(op, x.layout, self._pool, VALUE_DEPTH)
                 return (self.of_factor(lhs) * self.of_factor(rhs)).sum(summed)
-        return opaque(x) if is_deferred else self.given(x)
+        return symbol_for(x) if is_deferred else self.given(x)
 
     def _may_be_weight_gradient(self, op: Dot, x: Labelled) -> bool:
         """As opposed to a dense layer that computes a factor."""
@@ -152,8 +152,3 @@ class ScoreTerms(Terms):
             return self.given(result)
         is_useful = term.is_zero or Factors.making_up(term) or formulas.operands_in(term)
         return term if is_useful else self.given(result)
-
-
-def opaque(x: Labelled) -> Polynomial:
-    """A symbol that equals nothing else."""
-    return Polynomial.of(Symbol(x, frozenset(x.axes)))
