@@ -21,7 +21,7 @@ import numpy as np
 from stablehlo_passes.checking.distances import Arguments, Distance, Ruler, count_differences
 from stablehlo_passes.checking.noise import EXAGGERATION
 from stablehlo_passes.checking.ruin import BOUND_IN_BULK, LEAST_BOUND, Lowering
-from stablehlo_passes.checking.verdicts import Comparison, Verdict, in_percent
+from stablehlo_passes.checking.verdicts import Comparison, ResultVerdict, in_percent
 from stablehlo_passes.errors import InputError
 from stablehlo_passes.ir.precision import epsilon
 from stablehlo_passes.ir.types import F32, F64, DType
@@ -72,7 +72,7 @@ def compare(
     return Comparison(verdicts, lowered_to=lowering.type_name)
 
 
-def shows_failure(failure: Verdict, new: Any, old: Any, arguments: Sequence[Any]) -> bool:
+def shows_failure(failure: ResultVerdict, new: Any, old: Any, arguments: Sequence[Any]) -> bool:
     """Whether another version of a result that failed has at least half of that error.
 
     An error that is no larger than a lower precision always causes shows nothing.
@@ -121,10 +121,10 @@ def _explaining_failure(wide: DType, pending: dict[int, "_Result"]) -> Iterator[
 
 def _judge_far_results(
     results: Sequence["_Result"],
-    verdicts: Sequence[Verdict],
+    verdicts: Sequence[ResultVerdict],
     lowering: Lowering,
     reference_in: Callable[[DType], Reference | None],
-) -> Iterator[tuple[int, Verdict]]:
+) -> Iterator[tuple[int, ResultVerdict]]:
     """Those whose error rounding explains, but is too large for them to be of use."""
     far = {
         index: ruin
@@ -198,18 +198,18 @@ class _Result:
     def apart_in_bulk(self) -> float:
         return self._ruler.distance(self._new, self._old, in_bulk=True).rms
 
-    def ruin(self, lowering: Lowering, index: int) -> Verdict | None:
+    def ruin(self, lowering: Lowering, index: int) -> ResultVerdict | None:
         """The verdict if it is too far from the original to be of use."""
         if self.plain:
             return None
         blame = f"{lowering.type_name} has ruined it, with "
         if self.apart > LEAST_BOUND and self.apart > lowering.bound(index):
-            return Verdict(self.name, False, blame + self.verdict().detail, self.apart)
+            return ResultVerdict(self.name, False, blame + self.verdict().detail, self.apart)
         error = self.apart_in_bulk()
         # In a gradient, the few large elements are what counts.
         if error > BOUND_IN_BULK and lowering.bound(index) == LEAST_BOUND:
             detail = f"a relative error of {in_percent(error)} in most of its elements"
-            return Verdict(self.name, False, blame + detail, error, in_bulk=True)
+            return ResultVerdict(self.name, False, blame + detail, error, in_bulk=True)
         return None
 
     def measure_from(self, precise: Any) -> None:
@@ -227,13 +227,15 @@ class _Result:
         self.noise = Distance(rms, 2 * peak, np.inf)
         self._tolerance = max(self._tolerance, _tolerance(coarsest))
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ResultVerdict:
         if self.plain:
             return self.plain
         if findings := self._findings():
-            return Verdict(self.name, False, findings[0], self._error.rms)
+            return ResultVerdict(self.name, False, findings[0], self._error.rms)
         detail = f"a relative error of {in_percent(self.apart)}{self._of_update}"
-        return Verdict(self.name, True, detail, self.apart, is_mostly_noise=self._is_mostly_noise)
+        return ResultVerdict(
+            self.name, True, detail, self.apart, is_mostly_noise=self._is_mostly_noise
+        )
 
     @property
     def _is_mostly_noise(self) -> bool:
@@ -266,18 +268,20 @@ def _size(error: Distance) -> str:
     return "large" if error.gain > 0 else "small"
 
 
-def _verdict_without_measuring(name: str, new: Any, old: Any) -> Verdict | None:
+def _verdict_without_measuring(name: str, new: Any, old: Any) -> ResultVerdict | None:
     """None for floats that differ, and only where both are finite."""
     if (new.shape, new.dtype) != (old.shape, old.dtype):
-        return Verdict(name, False, f"{new.dtype}{new.shape} in place of {old.dtype}{old.shape}")
+        return ResultVerdict(
+            name, False, f"{new.dtype}{new.shape} in place of {old.dtype}{old.shape}"
+        )
     unequal, not_finite, nans = count_differences(new, old)
     if not unequal:
-        return Verdict(name, True, is_all_nan=0 < nans == old.size)
+        return ResultVerdict(name, True, is_all_nan=0 < nans == old.size)
     if not jnp.issubdtype(old.dtype, jnp.inexact):
-        return Verdict(name, False, f"{unequal} of {old.size} values differ")
+        return ResultVerdict(name, False, f"{unequal} of {old.size} values differ")
     if not_finite:
         places = f"{not_finite} of {old.size} places"
-        return Verdict(name, False, f"NaNs or infinities differ in {places}")
+        return ResultVerdict(name, False, f"NaNs or infinities differ in {places}")
     return None
 
 

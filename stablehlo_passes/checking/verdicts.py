@@ -6,7 +6,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ResultVerdict:
     """On one result."""
 
     name: str
@@ -24,7 +24,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Comparison:
-    verdicts: list[Verdict]
+    verdicts: list[ResultVerdict]
     lowered_to: str | None = None
     """The type in which the rewritten program computes, if a pass has lowered its precision."""
     cause: str | None = None

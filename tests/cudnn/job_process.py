@@ -8,7 +8,7 @@ from jax._src.distributed import global_state
 
 import stablehlo_passes as shp
 from stablehlo_passes.runtime.first_use import guard
-from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
+from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 from tests.cudnn.layers import attend, calls_in, tokens
 
 
@@ -18,7 +18,7 @@ def main(address, index):
     jax.devices()  # Starting the back end waits for every process, so none may block before it.
     depths = (16, 32)
     guard.device_for = lambda *_: "a GPU"
-    guard.verdict_on = lambda sample, *_: Verdict(
+    guard.verdict_on = lambda sample, *_: TrialResult(
         Outcome.WRONG if sample.sizes.depth == depths[index] else Outcome.PASSED
     )
     if index == 1:

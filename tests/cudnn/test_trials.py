@@ -30,7 +30,7 @@ from stablehlo_passes.framework import target as targets
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import writing
 from stablehlo_passes.runtime.first_use import device, guard, trial
-from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
+from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, calls_in, tokens, training
 from tests.support import normal, relative_error
@@ -193,7 +193,7 @@ def test_a_kernel_that_only_rounds_otherwise_passes(gpu, sample):
     given = []
     gpu.before_running = lambda arguments: given.append(arguments) or arguments
     gpu.kernel = lambda text, results: in_float64(sample, *given[-1])
-    assert verdict(gpu, sample=sample) == Verdict(Outcome.PASSED)
+    assert verdict(gpu, sample=sample) == TrialResult(Outcome.PASSED)
 
 
 def plant(monkeypatch, method, fault):
@@ -397,14 +397,14 @@ def test_a_damaged_file_a_newer_one_and_a_pass_of_the_weaker_trial_are_replaced(
     [path] = tmp_path.glob("trials/*.json")
     path.write_text(content)
     gpu.restart()
-    assert verdict(gpu) == Verdict(Outcome.PASSED) and gpu.tried
+    assert verdict(gpu) == TrialResult(Outcome.PASSED) and gpu.tried
     assert json.loads(path.read_text())["form"] == str(SAMPLE)
 
 
 def test_without_a_cache_each_process_tries_once(gpu, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("STABLEHLO_PASSES_CACHE", str(tmp_path / "file"))
-    assert [verdict(gpu), verdict(gpu)] == [Verdict(Outcome.PASSED)] * 2
+    assert [verdict(gpu), verdict(gpu)] == [TrialResult(Outcome.PASSED)] * 2
     assert len(gpu.tried) == 1
 
 
@@ -487,7 +487,7 @@ def test_the_sample_has_the_program_s_calls_and_its_failure_undoes_them(gpu, mon
     def lowered_if(outcome):
         def verdict_on(sample, target, _):
             tried.update(forms(writing.to_text(trial.module_of(sample, target))))
-            return Verdict(outcome)
+            return TrialResult(outcome)
 
         monkeypatch.setattr(guard, "verdict_on", verdict_on)
         return lowered(*PROGRAMS[name], target="cuda:sm_100,cudnn=9.24")
@@ -528,4 +528,4 @@ def test_each_kind_passes_on_this_gpu(sample, tmp_path, monkeypatch):
     if obstacles := sample.obstacles(target):
         pytest.skip(obstacles[0])
     found = trial.verdict_on(sample, target, device.device_for(target, ("cuda",)), again=True)
-    assert found == Verdict(Outcome.PASSED)
+    assert found == TrialResult(Outcome.PASSED)

@@ -141,7 +141,7 @@ def test_a_damaged_file_is_measured_again_and_replaced(stopwatch, folder, damage
 
 def test_readers_see_whole_files_while_others_write():
     written = [
-        cache.Verdict("simplify", [cache.Finding(True, str(i) * 10**5)], {}) for i in range(4)
+        cache.TuningResult("simplify", [cache.Finding(True, str(i) * 10**5)], {}) for i in range(4)
     ]
 
     def write_and_read(verdict):

@@ -11,15 +11,17 @@ from stablehlo_passes.errors import DeviceError
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.framework.trials import Sample
 from stablehlo_passes.runtime import jax_internals
-from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
+from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 
 
-def of_the_job(own: Verdict, sample: Sample, target: Target, platforms: tuple[str, ...]) -> Verdict:
+def of_the_job(
+    own: TrialResult, sample: Sample, target: Target, platforms: tuple[str, ...]
+) -> TrialResult:
     """In a job of one process, that is its own."""
     name = hashlib.sha256(repr((sample, str(target), platforms)).encode()).hexdigest()
     first = jax_internals.first_in_job(f"stablehlo_passes/trials/{name}", json.dumps(own))
     outcome, detail = json.loads(first)
-    shared = Verdict(Outcome(outcome), detail)
+    shared = TrialResult(Outcome(outcome), detail)
     if own.is_failure and shared.allows_use:
         raise DeviceError(
             f"{sample} failed its trial in this process ({own.outcome}: {own.detail}), but another "

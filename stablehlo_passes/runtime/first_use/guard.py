@@ -8,7 +8,7 @@ from stablehlo_passes.framework.trials import Sample, Trials
 from stablehlo_passes.runtime.first_use import agreement
 from stablehlo_passes.runtime.first_use.device import device_for
 from stablehlo_passes.runtime.first_use.trial import verdict_on
-from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
+from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 
 _REASONS = {
     Outcome.REFUSED: "a small call of this form was refused on the GPU",
@@ -26,7 +26,7 @@ class Guard:
         self, target: Target, platforms: tuple[str, ...], device: object = None, *, on: bool = True
     ) -> None:
         self._platforms, self._preferred_device = platforms, device
-        self._verdicts: dict[Sample, Verdict] = {}
+        self._verdicts: dict[Sample, TrialResult] = {}
         self.target = dataclasses.replace(
             target, trials=Trials(self._refusal if on else lambda sample: None)
         )
@@ -52,7 +52,7 @@ class Guard:
         verdict = self._verdicts[sample]
         return None if verdict.allows_use else _reason(verdict)
 
-    def _own_verdict(self, sample: Sample) -> Verdict:
+    def _own_verdict(self, sample: Sample) -> TrialResult:
         """The calls must work on each kind of GPU on which the program may run."""
         verdict = self._verdict_on(self.target, sample)
         for capability in self.target.other_gpus if verdict.outcome is Outcome.PASSED else ():
@@ -63,13 +63,15 @@ class Guard:
                 outcome, detail = self._verdict_on(gpu, sample)
             if outcome is not Outcome.PASSED:
                 advice = f"if the program never runs there, set the target to {self.target}"
-                return Verdict(outcome, f"on this machine's sm_{capability}: {detail}; {advice}")
+                return TrialResult(
+                    outcome, f"on this machine's sm_{capability}: {detail}; {advice}"
+                )
         return verdict
 
-    def _verdict_on(self, gpu: Target, sample: Sample) -> Verdict:
+    def _verdict_on(self, gpu: Target, sample: Sample) -> TrialResult:
         device = device_for(gpu, self._platforms, self._preferred_device)
-        return verdict_on(sample, self.target, device) if device else Verdict(Outcome.NOT_TRIED)
+        return verdict_on(sample, self.target, device) if device else TrialResult(Outcome.NOT_TRIED)
 
 
-def _reason(verdict: Verdict) -> str:
+def _reason(verdict: TrialResult) -> str:
     return f"{_REASONS[verdict.outcome]} ({verdict.detail}); see `stablehlo-passes doctor`"

@@ -20,7 +20,7 @@ from stablehlo_passes.pipelines import run_pipeline
 from stablehlo_passes.runtime import progress
 from stablehlo_passes.runtime.first_use import markers, verdicts
 from stablehlo_passes.runtime.first_use.device import Device, Executable
-from stablehlo_passes.runtime.first_use.verdicts import Outcome, Verdict
+from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 
 BOUNDS = {BF16: 2.0**-5, F16: 2.0**-8, F32: 2.0**-12}
 """For a result's error over its size, by the norm. Four epsilons in half precision."""
@@ -39,11 +39,13 @@ _MENDABLE = re.compile(r"FAILED_PRECONDITION|NOT_INITIALIZED|STATUS_INTERNAL_ERR
 """A missing compiler or library, for one. No version need change when that is put right."""
 _LONGEST_DETAIL = 400
 
-_of_this_process: dict[str, Verdict] = {}
+_of_this_process: dict[str, TrialResult] = {}
 """So that no trial is repeated, even if its verdict can't be stored."""
 
 
-def verdict_on(sample: Sample, target: Target, device: Device, *, again: bool = False) -> Verdict:
+def verdict_on(
+    sample: Sample, target: Target, device: Device, *, again: bool = False
+) -> TrialResult:
     """The stored one, unless there is none or `again` is set.
 
     It raises only `DeviceError`, if the trial has left the GPU unusable for this process.
@@ -58,7 +60,7 @@ def verdict_on(sample: Sample, target: Target, device: Device, *, again: bool = 
     except DeviceError:
         raise
     except Exception as error:
-        return Verdict(Outcome.UNDECIDED, _brief(f"{type(error).__name__}: {error}"))
+        return TrialResult(Outcome.UNDECIDED, _brief(f"{type(error).__name__}: {error}"))
 
 
 def module_of(sample: Sample, target: Target) -> Module:
@@ -85,7 +87,7 @@ def module_of(sample: Sample, target: Target) -> Module:
     return module
 
 
-def _stored_or_new(sample: Sample, target: Target, device: Device, again: bool) -> Verdict:
+def _stored_or_new(sample: Sample, target: Target, device: Device, again: bool) -> TrialResult:
     calls = module_of(sample, target)
     key = verdicts.key(sample, calls, target, device)
     if not again and (known := _known(key)):
@@ -112,36 +114,36 @@ def _stored_or_new(sample: Sample, target: Target, device: Device, again: bool) 
     return verdict
 
 
-def _known(key: str) -> Verdict | None:
+def _known(key: str) -> TrialResult | None:
     if verdict := _of_this_process.get(key) or verdicts.load(key):
         return verdict
     if left := markers.abandoned(key):
         advice = f"if it was killed and did not crash, delete {' and '.join(map(str, left))}"
-        return Verdict(Outcome.UNFINISHED, advice)
+        return TrialResult(Outcome.UNFINISHED, advice)
     return None
 
 
 def _judged(
     calls: Executable, sample: Sample, expected: list[Array], poisoned: list[Poisoned]
-) -> Verdict:
+) -> TrialResult:
     """The plain arguments go last: they then meet a graph and buffers that were used before."""
     for each in poisoned:
         if not _is_spoilt(calls, each):
-            return Verdict(
+            return TrialResult(
                 Outcome.WRONG, f"result {each.witness} is finite in spite of {each.name}"
             )
     return _compared(_run(calls, sample.arguments()), expected, BOUNDS[sample.dtype])
 
 
-def _after(error: Exception, sample: Sample, expansion: Executable) -> tuple[Verdict, bool]:
+def _after(error: Exception, sample: Sample, expansion: Executable) -> tuple[TrialResult, bool]:
     """Also gives whether the verdict will hold until the GPU or a version changes."""
     message = str(error) or repr(error)
     if _FATAL.search(message) or _no_longer_runs(expansion, sample):
-        return Verdict(Outcome.CRASHED, _brief(message)), True
+        return TrialResult(Outcome.CRASHED, _brief(message)), True
     if _TRANSIENT.search(message):
         raise error
     lasts = isinstance(error, jax.errors.JaxRuntimeError) and not _MENDABLE.search(message)
-    return Verdict(Outcome.REFUSED, _brief(message)), lasts
+    return TrialResult(Outcome.REFUSED, _brief(message)), lasts
 
 
 def _no_longer_runs(expansion: Executable, sample: Sample) -> bool:
@@ -153,7 +155,7 @@ def _no_longer_runs(expansion: Executable, sample: Sample) -> bool:
     return False
 
 
-def _crash_message(sample: Sample, key: str, verdict: Verdict) -> str:
+def _crash_message(sample: Sample, key: str, verdict: TrialResult) -> str:
     if verdicts.load(key):
         path = verdicts.folder() / f"{key}.json"
         advice = (
@@ -184,18 +186,18 @@ def _expanded(calls: Module) -> Module:
     return module
 
 
-def _compared(actual: list[Array], expected: list[Array], bound: float) -> Verdict:
+def _compared(actual: list[Array], expected: list[Array], bound: float) -> TrialResult:
     """The norm shows a small error everywhere, and the largest element a large one somewhere."""
     for index, pair in enumerate(zip(actual, expected, strict=True)):
         found, wanted = (np.ravel(x).astype(np.float64) for x in pair)
         if not np.isfinite(found).all():
-            return Verdict(Outcome.WRONG, f"result {index} is not finite")
+            return TrialResult(Outcome.WRONG, f"result {index} is not finite")
         for order, limit in (2, bound), (np.inf, bound * _ROOM_FOR_ONE_ELEMENT):
             error = np.linalg.norm(found - wanted, order) / (np.linalg.norm(wanted, order) or 1)
             if error > limit:
                 detail = f"result {index} is off by {error:.2%}, and rounding explains {limit:.2%}"
-                return Verdict(Outcome.WRONG, detail)
-    return Verdict(Outcome.PASSED)
+                return TrialResult(Outcome.WRONG, detail)
+    return TrialResult(Outcome.PASSED)
 
 
 def _brief(message: str) -> str:

@@ -38,7 +38,7 @@ class Outcome(StrEnum):
     """This machine lacks the GPU or the cuDNN for which the calls are meant."""
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     outcome: Outcome
     detail: str = ""
 
@@ -69,7 +69,7 @@ def folder() -> Path:
     return cache_folder() / FOLDER
 
 
-def load(key: str) -> Verdict | None:
+def load(key: str) -> TrialResult | None:
     """None also for a damaged file, which the next `store` replaces."""
     if verdict := _read(key, FORMAT_VERSION):
         return verdict
@@ -77,15 +77,15 @@ def load(key: str) -> Verdict | None:
     return old if old and old.is_failure else None
 
 
-def _read(key: str, version: int) -> Verdict | None:
+def _read(key: str, version: int) -> TrialResult | None:
     try:
         document = cache_files.read(f"{FOLDER}/{key}", version)
-        return Verdict(Outcome(document["outcome"]), str(document["detail"]))
+        return TrialResult(Outcome(document["outcome"]), str(document["detail"]))
     except (LookupError, ValueError):
         return None
 
 
-def store(key: str, sample: Sample, verdict: Verdict) -> None:
+def store(key: str, sample: Sample, verdict: TrialResult) -> None:
     """The form is there for people who read the file."""
     cache_files.write(f"{FOLDER}/{key}", FORMAT_VERSION, {"form": str(sample), **verdict._asdict()})
 

@@ -23,7 +23,7 @@ class Finding(NamedTuple):
     message: str
 
 
-class Verdict(NamedTuple):
+class TuningResult(NamedTuple):
     pipeline: str
     findings: list[Finding]
     compiler_options: CompilerOptions
@@ -34,7 +34,7 @@ def key(module: Module, platform: str, *settings: str) -> str:
     return hashlib.sha256(json.dumps([*parts, writing.to_text(module)]).encode()).hexdigest()
 
 
-def load(key: str) -> Verdict | None:
+def load(key: str) -> TuningResult | None:
     """None also for a damaged file, which the next `store` replaces."""
     document = cache_files.read(key, FORMAT_VERSION) or cache_files.read(key, 1)
     try:
@@ -43,9 +43,9 @@ def load(key: str) -> Verdict | None:
         options = {name: bool(x) for name, x in document.get("compiler_options", {}).items()}
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, PipelineError):
         return None
-    return Verdict(document["pipeline"], findings, options)
+    return TuningResult(document["pipeline"], findings, options)
 
 
-def store(key: str, verdict: Verdict) -> None:
+def store(key: str, verdict: TuningResult) -> None:
     findings = [finding._asdict() for finding in verdict.findings]
     cache_files.write(key, FORMAT_VERSION, verdict._asdict() | {"findings": findings})

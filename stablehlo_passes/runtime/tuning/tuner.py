@@ -25,7 +25,8 @@ from stablehlo_passes.runtime import arguments, execution, progress, timing
 from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.tuning import cache, choices, eligibility
-from stablehlo_passes.runtime.tuning.cache import Finding, Verdict
+from stablehlo_passes.runtime.tuning.cache import Finding
+from stablehlo_passes.runtime.tuning.cache import TuningResult as Verdict
 
 NAME = "tune"
 gains.declare(NAME, Gain(""))
