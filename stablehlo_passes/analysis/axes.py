@@ -48,7 +48,7 @@ class AxisPool:
 
     @property
     def axes(self) -> Axes:
-        """All of them, oldest first."""
+        """Every axis that was handed out, oldest first."""
         return flatten(axis.leaves() for axis in self._axes.values())
 
     def get(self, name: Hashable, size: int) -> Axes:
@@ -92,12 +92,12 @@ def union(*groups: Iterable[Axis]) -> Axes:
 
 
 def varying_axes(layout: Layout, compact_shape: Sequence[int]) -> Axes:
-    """Those along which a compacted array keeps more than one element."""
+    """The axes along which a compacted array still has more than one element."""
     return flatten(dim for dim, size in zip(layout, compact_shape, strict=True) if size > 1)
 
 
 def elementwise_operands(op: Op, layout: Layout) -> list[Labelled]:
-    """Each has the result's layout, unless it is a scalar."""
+    """The op's operands. Each has the result's layout, unless it is a scalar."""
     return [Labelled(x, layout if x.rank else ()) for x in op.operands]
 
 

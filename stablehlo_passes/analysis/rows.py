@@ -139,7 +139,7 @@ class _Planner:
         self.plan, self._constants = RowPlan(rows.count), constants
         self._whole, self._with_products = ops[0].result.type, with_products
         self.traced: dict[Value, Part] = {}
-        """What depends on the product."""
+        """The values that depend on the product."""
         self._provided: set[Part] = set()
         self.add(self.step_giving(ops[0], rows))
         for op in ops[1:]:
@@ -309,7 +309,7 @@ def _step_along(
 
 
 def _labels(op: Op) -> tuple[list[Labels], list[Labels]]:
-    """Those of the operands, and those of the results."""
+    """The labels of each operand, and the labels of each result."""
 
     def same(x: Value, but: Sequence[int] = ()) -> Labels:
         return [object() if dim in but else dim for dim in range(x.rank)]

@@ -41,7 +41,7 @@ _NO_CORRECT_DIGIT = 0.2
 _PURE_NOISE_SLACK = 4
 """A result that is zero but for rounding, as a key bias's gradient is, has no size to be near."""
 _LEAST_COARSE_NOISE = 1e-5
-"""With less than this from half precision and TF32, the rounding of f32 matters too."""
+"""If half precision and TF32 cause less error than this, f32's rounding is measured too."""
 _FEW_VALUES = 4
 """One run's error in so few values may be small by chance."""
 _MOST_IDLE_WEIGHTS = 0.05
@@ -125,7 +125,7 @@ def _judge_far_results(
     lowering: Lowering,
     reference_in: Callable[[DType], Reference | None],
 ) -> Iterator[tuple[int, ResultVerdict]]:
-    """Those whose error rounding explains, but is too large for them to be of use."""
+    """Judges results whose error is due to rounding, but too large for them to be useful."""
     far = {
         index: ruin
         for index, (result, verdict) in enumerate(zip(results, verdicts, strict=True))
@@ -192,7 +192,7 @@ class _Result:
         return int(self._old.size) if self.plain is None and self._ruler.measures_update else 0
 
     def own_error(self, precise: Any, in_bulk: bool) -> float:
-        """That of the original."""
+        """The error of the original program's result against the precise one."""
         return self._ruler.distance(self._old, precise, in_bulk).rms
 
     def apart_in_bulk(self) -> float:
@@ -286,5 +286,5 @@ def _verdict_without_measuring(name: str, new: Any, old: Any) -> ResultVerdict |
 
 
 def _tolerance(dtype: DType) -> float:
-    """For the rounding of a result to its own type."""
+    """The error that is allowed for rounding a result to its own type."""
     return epsilon(dtype) * (_SINGLE_PRECISION_SLACK if epsilon(dtype) <= epsilon(F32) else 0.5)

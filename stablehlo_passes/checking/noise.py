@@ -35,7 +35,7 @@ EXAGGERATION = 3
 margin on the results could not: near a division by zero, they grow faster than the errors."""
 
 _HALF_A_STEP = 0.37
-"""In epsilons of the number: 0.5 just above a power of two, 0.25 just below, and this overall."""
+"""The largest rounding error in epsilons, averaged: 0.5 above a power of two, 0.25 below."""
 _EXACT_OPS = """
     abs all_gather all_to_all ceil clamp collective_permute constant floor maximum minimum negate
     optimization_barrier reshard sharding_constraint sign sort
@@ -46,7 +46,7 @@ _FEWEST_BITS_THAT_SHOW_ROUNDING = 8
 
 
 class _Error(NamedTuple):
-    """That of rounding a value to a type."""
+    """The error of rounding a value to a type."""
 
     dtype: DType
     has_its_range: bool = True
@@ -125,7 +125,7 @@ class NoiseModel:
 
 
 def _inline_everything(rewriter: Rewriter) -> None:
-    """So that the seed needs no passing from one function to the next."""
+    """Inlines every call, so that the seed need not be passed between functions."""
     symbols = rewriter.module.symbols
     for calls in limits.check_calls(rewriter.module).values():
         for call in calls:

@@ -7,15 +7,15 @@ import numpy as np
 
 @dataclass(frozen=True)
 class ResultVerdict:
-    """On one result."""
+    """The outcome of the comparison for one of the program's results."""
 
     name: str
     agrees: bool
     detail: str = "identical"
     error: float = 0.0
-    """Relative, as a root mean square."""
+    """The relative error, as a root mean square."""
     is_all_nan: bool = False
-    """Then nearly any rewrite agrees."""
+    """Whether the result is all NaN, in which case nearly any rewrite agrees."""
     is_mostly_noise: bool = False
     """Whether rounding leaves it no correct digit, and the rewrite is not to blame."""
     in_bulk: bool = False

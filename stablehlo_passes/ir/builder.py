@@ -326,7 +326,7 @@ class Builder:
     # Control flow and functions.
 
     def barrier(self, *values: Value, attrs: Mapping[str, Any] | None = None) -> Sequence[Value]:
-        """The same values, of which XLA then knows nothing."""
+        """An optimization barrier: the same values, but XLA can't see how they were made."""
         types = [value.type for value in values]
         return self.create("stablehlo.optimization_barrier", values, types, attrs).results
 

@@ -28,4 +28,4 @@ COPYING = SHAPE_OPS | {"reverse"} | SLICING | JOINING
 """StableHLO's ops that copy whole blocks."""
 
 MOVING = COPYING | {"gather", "select"}
-"""Those, and the ops in which a tensor says where each element comes from."""
+"""The copying ops, and the ops in which a tensor chooses each element's source."""

@@ -14,7 +14,7 @@ _MAX_NAMED = 3
 
 
 def reasons(ops: Iterable[Op]) -> list[str]:
-    """Those of the first few walls. A whole layer under one annotation would fill a page."""
+    """The reasons of the first few walls. A whole annotated layer would fill a page."""
     return list(dict.fromkeys(filter(None, (op.wall for op in ops))))[:_MAX_NAMED]
 
 

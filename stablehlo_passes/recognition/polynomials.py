@@ -163,12 +163,12 @@ class Polynomial:
 
     @property
     def factors(self) -> set[Factor]:
-        """Those outside the sums."""
+        """The factors of the monomials, without looking inside sums."""
         return {factor for monomial in self.terms for factor, _ in monomial}
 
     @property
     def symbols(self) -> set[Symbol]:
-        """Those inside sums too."""
+        """Every symbol in the polynomial, also inside sums."""
         return {symbol for monomial in self.terms for symbol in _symbols(monomial)}
 
 

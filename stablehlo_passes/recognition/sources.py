@@ -41,7 +41,7 @@ class Sources:
         self.constants = constants
         self.through_repeats = through_repeats
         self.walls: dict[Op, None] = {}
-        """Those that a search has stopped at, which may be why a gradient is not recognized."""
+        """The walls that stopped a search, which may be why a gradient is not recognized."""
 
     def stops_at(self, op: Op) -> bool:
         if op.wall:

@@ -91,7 +91,7 @@ class Terms(ABC):
     def __init__(self, rules: Rules, constants: ConstantValues) -> None:
         self.constants = constants
         self.layouts: dict[Value, Layout] = {}
-        """Has each traced value, in the order in which they were traced."""
+        """The layout of each traced value, in the order in which they were traced."""
         self._rules = rules
         self._terms: dict[Labelled, Polynomial] = {}
 

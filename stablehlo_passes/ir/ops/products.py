@@ -130,7 +130,7 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
 
     @property
     def contracted_dims(self) -> tuple[Dims, Dims]:
-        """Those of the input and of the kernel that are summed whole."""
+        """The dimensions of the input, and those of the kernel, that are summed over in full."""
         dims = self.dims
         return (dims.input_feature,), (dims.kernel_input, *dims.kernel_spatial)
 

@@ -27,7 +27,7 @@ class Link:
     position: int
     """The operand through which the chain runs."""
     channels: Channels
-    """Of the op's result."""
+    """The channels of the op's result."""
     coefficients: tuple[PerChannel, ...] = ()
 
     @property
@@ -68,7 +68,7 @@ def chain_after(product: Value, channels: Channels) -> list[Link]:
 
 
 def link_through(op: Op, value: Value, channels: Channels) -> Link | None:
-    """Also for a wall, so that a remark can say what lies behind it."""
+    """The op as a link, if it can be one. A wall counts, so a remark can say what it hides."""
     if not op.is_static:
         return None
     operands = op.operands

@@ -25,7 +25,7 @@ class Part(NamedTuple):
     start: int
     """The product of the sizes of the factors before this one."""
     stop: int
-    """The same, times this one's size."""
+    """`start` times this factor's size."""
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ Channels = Mapping[int, Part]
 
 
 def channels_after(op: Op, channels: Channels) -> Channels | None:
-    """Those of a shape op's result. None for any other op, and for one that repeats data."""
+    """The channels of a shape op's result. None for other ops, and if the op repeats data."""
     moves = _moved_dims(op)
     if moves is None or repeats_data(op):
         return None

@@ -30,7 +30,7 @@ class Weights:
 
     @property
     def channels(self) -> Channels:
-        """Of the product's result."""
+        """The channels of the product's result."""
         sizes = self.channel_shape
         return {dim: Part(axis, 1, sizes[axis]) for axis, dim in enumerate(self.result_dims)}
 

@@ -40,13 +40,13 @@ from stablehlo_passes.passes.mixed_precision.terms import (
 )
 
 _LARGEST_SUM_OF_A_STENCIL = 2e-3
-"""Relative to the sum of its magnitudes: bf16's rounding of the input. A formula that is cut off,
-such as a Laplacian of a Gaussian, has less. Trained weights have several times as much."""
+"""A filter is a stencil if its taps add up to less than this share of their magnitudes, which is
+bf16's rounding error. A truncated Laplacian of a Gaussian does; trained weights are well above it."""
 _LEAST_FILL = 100
 
 
 class _Multiplication(NamedTuple):
-    """One term of a sum, with all in which each of its two factors is linear."""
+    """A term of a sum that has two factors, each with the values in which it is linear."""
 
     sign: int
     lhs: set[Node]
@@ -103,7 +103,7 @@ class Differences:
         return found
 
     def _is_gradient_step(self, total: Node, behind: set[Node]) -> bool:
-        """As in `w - rate * x.T @ (x @ w)`, and unlike `x - blur(x, ones) / 25`."""
+        """Whether the sum is like `w - rate * x.T @ (x @ w)`, and not `x - blur(x, ones) / 25`."""
         operands = (x for node in behind if node.kind in PRODUCTS for x in node.inputs)
         has_constant = any(self._constants.is_from_constants(x.values[0]) for x in operands)
         return not has_constant and any(map(self._roles.is_step, total.inputs))
@@ -139,7 +139,7 @@ class Differences:
         return upstream(shifted, is_linear)
 
     def _near_one_in(self, total: Node) -> Iterator[Node]:
-        """What may be near the number from which it is subtracted: a cosine, or a quotient."""
+        """The products behind `1 - y`, where `y` is a cosine or a quotient and so may be near 1."""
         for (constant, sign), other in permutations(sides_of(total)):
             if number := number_in(constant):
                 for node, its_sign in plain_terms(other):
@@ -187,7 +187,7 @@ class Differences:
         return False
 
     def _holds_own_squares(self, operand: Node) -> bool:
-        """As `[x, |x|², 1]` does, whose product with `[-2 * c, 1, |c|²]` is a distance."""
+        """Whether it is like `[x, |x|², 1]`, which times `[-2 * c, 1, |c|²]` is a distance."""
         if operand.original.kind != "concatenate":
             return False
         parts = [self._maps.behind_side((x, 1)) for x in operand.original.inputs]
@@ -200,7 +200,7 @@ class Differences:
 
 
 def _between(total: Node, left: set[Node], right: set[Node]) -> set[Node]:
-    """What lies on one side only, between a value of both and the sum, if a product does."""
+    """The values between the sum and a value that both sides share. Empty if none is a product."""
     shared = left & right
     reached = [
         upstream([start], (side - shared).__contains__)
@@ -231,7 +231,7 @@ def _is_diagonal(node: Node) -> bool:
 
 
 def _is_a_mask(diagonal: Node) -> bool:
-    """As in `z @ z.T - 1e9 * I`, which hides the diagonal and does not cancel it."""
+    """Whether it is scaled as in `z @ z.T - 1e9 * I`, which hides a diagonal and cancels none."""
     factors = (x for reader in _readers(diagonal) for x in factors_of(reader))
     return any(abs(number_in(x) or 0) >= _LEAST_FILL for x in factors)
 

@@ -35,7 +35,7 @@ class FiniteDifferences:
     def __init__(self, flow: Flow, roles: Roles, constants: ConstantValues) -> None:
         self._flow, self._roles, self._constants = flow, roles, constants
         self._unperturbed: dict[Node, Node] = {}
-        """For `x + h`, `x`. Most nodes stand for themselves."""
+        """Maps `x + h` to `x`. Most nodes map to themselves."""
         self._classes: dict[Node, int] = {}
         """Value numbers that ignore perturbations, so that `f(x + h)` has that of `f(x)`."""
         self._number_values()
@@ -76,7 +76,7 @@ class FiniteDifferences:
         return self._classes[a] == self._classes[b] and not is_one_value
 
     def _stacks_twins(self, node: Node) -> bool:
-        """So that one evaluation serves both points."""
+        """Whether it concatenates two nearby points, so that one evaluation serves both."""
         if node.kind != "concatenate" or not node.is_f32:
             return False
         first, last = node.inputs[0].original, node.inputs[-1].original
@@ -152,7 +152,7 @@ class FiniteDifferences:
         return base if is_input or self._roles.is_step(other) else None
 
     def _weight_as_base(self, node: Node) -> tuple[bool, bool, bool, int, int]:
-        """Of two arguments `x + d`, the point is the larger, or is also used by itself."""
+        """A sort key for the terms of `x + d`: the point is the larger, or has more users."""
         source, roles = node.original, self._roles
         is_scaled_down = roles.has_small_factor(source)
         is_computed = not roles.is_given(node)
@@ -160,7 +160,7 @@ class FiniteDifferences:
 
 
 def _extrapolates(total: Node) -> bool:
-    """As a multistep sampler's `3 * a - b` does. The weights of a difference add up to zero."""
+    """Whether it is like a sampler's `3 * a - b`. The weights of a difference add up to zero."""
     weights = weights_in(total)
     is_weighted = len(set(map(abs, weights))) > 1
     return is_weighted and abs(sum(weights)) * _LEAST_MAGNIFICATION > sum(map(abs, weights))

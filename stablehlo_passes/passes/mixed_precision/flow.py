@@ -35,11 +35,11 @@ class Node:
 
     values: list[Value]
     op: Op | None
-    """What makes it, or passes it on. None for the argument of a function or a combiner."""
+    """The op that makes it or passes it on. None for a function's or a combiner's argument."""
     block: Block
-    """Where the op that makes it stands."""
+    """The block of that op."""
     operands: list[Use] = field(default_factory=list)
-    """Where it takes each of its inputs."""
+    """For each of `inputs`, the operand through which it arrives."""
     inputs: list["Node"] = field(default_factory=list)
     users: list["Node"] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
@@ -71,7 +71,7 @@ class Node:
 
     @cached_property
     def is_float(self) -> bool:
-        """Of any width, real or complex."""
+        """Whether it is a float of any width, real or complex."""
         value = self.values[0]
         return value.is_static and (types.is_float(value.dtype) or value.dtype.kind == "c")
 
@@ -81,7 +81,7 @@ class Node:
 
     @cached_property
     def combiner(self) -> str | None:
-        """That of a reduction, a pooling or a collective."""
+        """The op that a reduction, a pooling or a collective combines with, such as `add`."""
         return combiner_of(self.op.regions[0]) if self.op and self.op.has_regions else None
 
     @cached_property
@@ -141,7 +141,7 @@ class Node:
 class Flow:
     def __init__(self, module: Module) -> None:
         self.nodes: list[Node] = []
-        """In the order of the program."""
+        """Every node, in the order of the program."""
         self.returned: list[Node] = []
         """What a function returns."""
         self._nodes: dict[Value, Node] = {}
@@ -185,7 +185,7 @@ class Flow:
         return ordered
 
     def most_on_a_path(self, counts: Callable[[Node], bool]) -> dict[Node, int]:
-        """For each node, how many that count can lie on one path to it. No loop is gone round."""
+        """For each node, the most nodes that `counts` accepts on a path to it, ignoring cycles."""
         found: dict[Node, int] = {}
         for node in self.in_dataflow_order:
             found[node] = max((found.get(x, 0) for x in node.inputs), default=0) + counts(node)
@@ -258,12 +258,12 @@ def downstream(starts: Iterable[Node], enters: Callable[[Node], bool]) -> set[No
 
 
 def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
-    """With the nodes at which the search ends."""
+    """The starts and all behind them, up to and including the nodes that `passes` rejects."""
     return set(reach(starts, lambda node: node.inputs if passes(node) else ()))
 
 
 def all_floats_behind(nodes: Iterable[Node]) -> set[Node]:
-    """Through any number of products, but not through an index or a mask."""
+    """All that they are computed from, also behind products, but not behind an index or a mask."""
     return upstream(nodes, lambda node: node.is_float)
 
 

@@ -9,7 +9,7 @@ from stablehlo_passes.passes.mixed_precision.flow import Flow, Node
 
 
 def backward_products(flow: Flow) -> Iterator[Node]:
-    """Those that JAX marks as transposed, or that sum over other axes of an earlier one's operand.
+    """Products that JAX marks as transposed, or that sum an earlier one's operand another way.
 
     The gradients of `x @ w` are `dy @ w.T` and `x.T @ dy`. Each reads an operand the other way.
     """
@@ -31,7 +31,7 @@ def backward_products(flow: Flow) -> Iterator[Node]:
 
 
 def gradients_of(nodes: Iterable[Node], flow: Flow) -> set[Node]:
-    """The backward products of those among the nodes.
+    """The products among the nodes, and the products that compute their gradients.
 
     Each has one operand of the forward product, and the same three sizes in another order.
     """

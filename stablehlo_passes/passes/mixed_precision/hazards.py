@@ -80,7 +80,7 @@ class Hazards:
         self.overflowing = _overflowing_values(flow, dtype)
         self.wide_integers = _wide_integers(flow)
         self.solutions = downstream(filter(_is_solver, flow.nodes), is_linear)
-        """They may be large and nearly cancel in a product, as a Gaussian process's weights do."""
+        """Solvers' results. They may be large and cancel in a product, as in a Gaussian process."""
         self.indicators = _indicators(flow)
         self.logits = _logits(flow)
         self.terms_of_collectives = _terms_of_collectives(flow)
@@ -94,7 +94,7 @@ class Hazards:
 
 
 def _sensitive_values(flow: Flow, roles: Roles) -> dict[Node, Sink]:
-    """Those in which a small error changes a result wholly, each with what it feeds."""
+    """The values in which a small error changes a result wholly, each with the sink it feeds."""
     solved = upstream(float_inputs(filter(_is_solver, flow.nodes)), _is_no_product)
     # In `H @ P @ H.T`, rounding the inner product would leave a matrix that is not symmetric.
     solved = upstream(solved, lambda node: node.is_copy or node.kind in PRODUCTS)
@@ -123,7 +123,7 @@ def _back_to_products(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _under_roots(flow: Flow, roles: Roles) -> set[Node]:
-    """With the `y` of `sqrt(1 - y * y)`: a square that is subtracted can leave nearly nothing."""
+    """The operands of roots and logarithms, and the `y` of `sqrt(1 - y * y)`, which may cancel."""
     found = upstream(_steep_operands(flow), lambda node: _only_scales(node, roles))
     subtracted = (node.inputs[1].original for node in found if node.kind == "subtract")
     return found | upstream(filter(None, map(squared_by, subtracted)), is_linear)
@@ -140,7 +140,7 @@ def _steep_operands(flow: Flow) -> Iterator[Node]:
 
 
 def _only_scales(node: Node, roles: Roles) -> bool:
-    """Also by a factor for each element. A square, as under a norm's root, is never negative."""
+    """Whether it is linear, or scales by a given tensor. A square is safe: it is never negative."""
     if node.kind in ("multiply", "divide") and not squared_by(node):
         return is_linear(node) or any(map(roles.is_given, node.inputs))
     return is_linear(node)
@@ -169,7 +169,7 @@ def _terms_of_collectives(flow: Flow) -> set[Node]:
 
 
 def _overflowing_values(flow: Flow, dtype: DType) -> set[Node]:
-    """Those that may hold a constant beyond the type's range, such as a mask's fill."""
+    """The values that may hold a constant beyond the type's range, such as a mask's fill."""
 
     def users(node: Node) -> Iterator[Node]:
         for user in node.users:
@@ -225,7 +225,7 @@ def _is_solver(node: Node) -> bool:
 
 
 def _replaces_an_infinity(select: Node, fill: Node) -> bool:
-    """As `nan_to_num` does. The constant is then only where the model has overflowed already."""
+    """Whether it is like `nan_to_num`, whose constant shows only where the model has overflowed."""
     if select.kind != "select" or number_in(fill) is None:
         return False
     tests = upstream([select.inputs[0]], lambda node: node.kind in ("and", *traits.VIEWS))

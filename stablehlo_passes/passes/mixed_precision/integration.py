@@ -26,9 +26,9 @@ from stablehlo_passes.passes.mixed_precision.flow import (
 # A sum drops at most 2⁻⁹ of itself at a time, so eight steps lose under 2%.
 _MOST_STEPS = 8
 _MOST_BLOCKS = 40
-"""Those with a hidden layer. ResNet-152 has 36 in a row."""
+"""The limit for residual blocks with a hidden layer. ResNet-152 has 36 in a row."""
 _MOST_NORMALIZED_BLOCKS = 320
-"""Those with a hidden layer and a norm. The deepest transformers have two in each of 126 layers."""
+"""The limit for such blocks with a norm. The deepest transformers have 126 layers of two."""
 _ALL = 1.001
 """The whole of a limit, with room for the rounding of its shares."""
 

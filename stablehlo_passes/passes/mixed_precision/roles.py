@@ -26,13 +26,13 @@ class Roles:
         products = flow.products
         look_ups = [node for node in flow.nodes if node.kind == "gather"]
         self.computed = downstream([*products, *look_ups], lambda node: node.kind != "reduce")
-        """What layers compute, but for sums over it, such as statistics and the loss."""
+        """The values that layers compute, without reductions such as statistics and the loss."""
         self._with_statistics = downstream(self.computed, lambda _: True)
         self._after_products = downstream(products, lambda _: True)
         self._layer_loops = _loops_over_layers(flow)
         self.state = _sums_of([*filter(self._starts_state, flow.nodes), *long_sums(flow)])
-        """What has an f32 argument as a term, or grows by small steps. Rounding it would lose
-        an update. Weights, moments and running averages are, and so is what a solver integrates."""
+        """Values that accumulate, where rounding would lose an update: a sum that includes an f32
+        argument, as in `w - rate * gradient`, or that grows by small steps, as a solver's does."""
         self.before_products = upstream(
             (x for product in products for x in product.inputs),
             lambda x: x.is_copy or x not in self.state,
@@ -98,7 +98,7 @@ def _updates(flow: Flow) -> set[Node]:
 
 
 def _loops_over_layers(flow: Flow) -> set[Op]:
-    """Those that multiply what they carry with a matrix of their own in each iteration."""
+    """The loops that multiply their carry with another matrix in each iteration."""
     loops = set()
     for product in flow.products:
         for weight in product.inputs:

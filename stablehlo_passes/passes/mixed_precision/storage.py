@@ -43,7 +43,7 @@ class Stored(Enum):
 class Plan:
     rounded: dict[Node, Stored]
     values: list[Value]
-    """Those of the rounded nodes, and of the copies that take their type."""
+    """The values that get the narrow type: the rounded ones, and copies of them."""
     uses: dict[Use, None]
     """The operands that take the narrow type, in the order of the program."""
 
@@ -54,7 +54,7 @@ class Planner:
     roles: Roles
     dtype: DType
     products: Mapping[Node, bool]
-    """Those that get narrow operands, and for each whether the devices add up its results."""
+    """The products that get narrow operands, and whether devices add up each one's results."""
     unrounded: set[Node]
     f32_uses: set[Use]
     """Operands of those products that are rounded later."""
@@ -166,7 +166,7 @@ class Planner:
                     yield use
 
     def _only_read_rounded(self, narrow: set[Node]) -> set[Node]:
-        """So a weight is converted before a loop that reads it, and not in each iteration."""
+        """Copies that are only read rounded. Narrowing them converts a weight outside its loop."""
         rounding = set(self._uses_in(narrow))
         copies = {node for node in self.flow.nodes if node.uses and self._is_copy(node)} - narrow
         readers = {use: node for node in copies for use in node.operands}

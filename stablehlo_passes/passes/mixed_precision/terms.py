@@ -23,7 +23,7 @@ def sides_of(total: Node) -> tuple[Signed, Signed]:
 
 
 def plain_terms(side: Signed) -> list[Signed]:
-    """What is left when sums, copies and scalar factors are undone."""
+    """The terms that remain when sums, copies and scalar factors are taken apart."""
 
     def step(node: Node) -> list[Signed]:
         if node.kind in SUMS:
@@ -56,7 +56,7 @@ class LinearMaps:
         self._of_factors: dict[tuple[Node, bool], dict[Node, int]] = {}
 
     def behind_side(self, side: Signed) -> dict[Node, int]:
-        """All in which a side of a sum is linear.
+        """The values in which one side of a sum is linear.
 
         Sums and branches are entered only until a product. Those behind it belong to other layers.
         """
@@ -76,7 +76,7 @@ class LinearMaps:
         return _walk(products, step_behind_products) | near
 
     def behind_factor(self, factor: Node, is_squared: bool) -> dict[Node, int]:
-        """All in which a factor is linear. The square of a norm also leads to what it measures."""
+        """The values in which a factor is linear. A squared norm also leads to what it measures."""
 
         def step(node: Node) -> list[Signed]:
             if is_squared and (node.kind in ("abs", "sqrt") or squared_by(node)):

@@ -29,7 +29,7 @@ def find_path(exponential: Op) -> Path | None:
 
 
 def paths_to(exponential: Op, operands_of: Callable[[Op], list[Value]]) -> Iterator[Path]:
-    """One from each product. `operands_of` gives the operands of an op that may hold scores."""
+    """A path from each product. `operands_of` gives an op's operands that may hold scores."""
     user_of: dict[Value, Op] = {exponential.operand: exponential}
     pending = [exponential.operand]
     while pending and len(user_of) < MAX_OPS_SEARCHED:

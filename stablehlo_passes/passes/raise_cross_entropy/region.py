@@ -62,7 +62,7 @@ class Readers:
         )
 
     def logits(self, weight_position: int) -> Logits:
-        """With the small ops that lead from one reader to another."""
+        """The readers, and the small ops that lead from one reader to another."""
         if self.escapes or not self.is_complete:
             user = self.escapes[0].name if self.escapes else "too many ops"
             use = _ESCAPES.get(user, f"are also used by {user.removeprefix('stablehlo.')}")
@@ -96,7 +96,7 @@ def _producers(op: Op) -> Iterable[Op]:
 
 
 def _source(value: Value) -> Value:
-    """What it is a copy of, perhaps in another type or padded."""
+    """The value that this one is a copy of, perhaps in another type, padded or sliced."""
     return source_of(value, lambda op: op.short_name in _COPYING or op.is_marker)
 
 

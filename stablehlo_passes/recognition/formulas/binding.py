@@ -67,7 +67,7 @@ def lone_symbol(monomial: Monomial) -> Symbol | None:
 def _read_off(
     parameter: Symbol, multiplied: Polynomial, term: Polynomial, unbound: set[Symbol]
 ) -> Multiple | None:
-    """What multiplies in `term` a monomial that the parameter multiplies in the formula."""
+    """Reads the parameter off `term`, at a monomial that it multiplies in the formula."""
     usable = (
         (monomial, coefficient)
         for monomial, coefficient in multiplied.terms.items()

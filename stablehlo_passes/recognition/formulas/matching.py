@@ -59,14 +59,14 @@ class Match(Generic[GuessT]):
     statistics: list[SmallResult] = field(default_factory=list)
     parameter_gradients: list[SmallResult] = field(default_factory=list)
     cotangents: dict[Value, list[Multiple]] = field(default_factory=dict)
-    """Each is dx plus these tensors, which come from the other users of x."""
+    """Maps each value that holds dx to what the other users of x have added to it."""
     dead: set[Op] = field(default_factory=set)
     """The traced ops that nothing will use."""
     placement: Placement = field(default_factory=Placement)
 
     @property
     def dtype(self) -> DType:
-        """That of the parameters and the statistics."""
+        """The type of the parameters and the statistics."""
         is_wide = any(op.result.dtype == F64 for op in (self.guess.anchor, *self.dead))
         return F64 if is_wide else F32
 

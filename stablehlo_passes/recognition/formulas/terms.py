@@ -23,7 +23,7 @@ _NOT_FINITE = Polynomial.of(Symbol("an infinity or a NaN", frozenset()))
 
 
 def tensors_in(term: Polynomial) -> set[Value]:
-    """Those that `symbol_for` put there."""
+    """The tensors whose `symbol_for` occurs in the term."""
     return {s.meaning.value for s in term.symbols if isinstance(s.meaning, Labelled)}
 
 

@@ -17,7 +17,7 @@ from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 def of_the_job(
     own: TrialResult, sample: Sample, target: Target, platforms: tuple[str, ...]
 ) -> TrialResult:
-    """In a job of one process, that is its own."""
+    """The result that the whole job uses. In a job of one process, that is `own`."""
     name = hashlib.sha256(repr((sample, str(target), platforms)).encode()).hexdigest()
     first = jax_internals.first_in_job(f"stablehlo_passes/trials/{name}", json.dumps(own))
     outcome, detail = json.loads(first)

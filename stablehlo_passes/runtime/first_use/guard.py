@@ -33,7 +33,7 @@ class Guard:
         """Through this, the passes ask for the trials."""
 
     def notes(self) -> list[str]:
-        """On each trial that failed, for a command that prints no report."""
+        """A note on each trial that failed, for a command that prints no report."""
         return [
             f"{sample} is not used, since {_reason(verdict)}"
             for sample, verdict in self._verdicts.items()

@@ -23,7 +23,7 @@ from stablehlo_passes.runtime.first_use.device import Device, Executable
 from stablehlo_passes.runtime.first_use.verdicts import Outcome, TrialResult
 
 BOUNDS = {BF16: 2.0**-5, F16: 2.0**-8, F32: 2.0**-12}
-"""For a result's error over its size, by the norm. Four epsilons in half precision."""
+"""The largest allowed norm of a result's error, over its own: 4 epsilons in half precision."""
 _ROOM_FOR_ONE_ELEMENT = 2
 """The largest error over the largest element may be this many bounds."""
 
@@ -40,7 +40,7 @@ _MENDABLE = re.compile(r"FAILED_PRECONDITION|NOT_INITIALIZED|STATUS_INTERNAL_ERR
 _LONGEST_DETAIL = 400
 
 _of_this_process: dict[str, TrialResult] = {}
-"""So that no trial is repeated, even if its verdict can't be stored."""
+"""This process's results, so that no trial is repeated even if none can be stored."""
 
 
 def verdict_on(
@@ -136,7 +136,7 @@ def _judged(
 
 
 def _after(error: Exception, sample: Sample, expansion: Executable) -> tuple[TrialResult, bool]:
-    """Also gives whether the verdict will hold until the GPU or a version changes."""
+    """The result of a trial that raised, and if it holds until the GPU or a version changes."""
     message = str(error) or repr(error)
     if _FATAL.search(message) or _no_longer_runs(expansion, sample):
         return TrialResult(Outcome.CRASHED, _brief(message)), True

@@ -96,6 +96,6 @@ def forget(key: str) -> None:
 
 
 def count_failures() -> int:
-    """Among the stored verdicts, for any GPU and versions."""
+    """The number of stored trials that failed, for any GPU and versions."""
     found = map(load, cache_files.names_in(FOLDER))
     return sum(verdict.is_failure for verdict in found if verdict)

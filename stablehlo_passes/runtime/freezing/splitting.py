@@ -76,10 +76,10 @@ class FrozenValues:
     def __init__(self, main: Function, frozen: Sequence[Value], has_mesh: bool) -> None:
         self._has_mesh = has_mesh
         self.ops: dict[Op, None] = {}
-        """In order."""
+        """The ops that compute those values, in order."""
         self._origins: dict[Value, Value] = {}
         self._bytes_read = {argument: argument.type.nbytes for argument in frozen}
-        """What it takes to have each value, if ops that XLA fuses are free. Constants read none."""
+        """The bytes read to get each value, if ops that XLA fuses are free. Constants need none."""
         self._uses_elsewhere: list[Value] = []
         self._obstacles: dict[str, Op] = {}
         pending = main.body.ops[::-1]
@@ -132,7 +132,7 @@ class FrozenValues:
         return True
 
     def worth_storing(self) -> list[Value]:
-        """What the other ops use, or else what that is broadcast or widened from."""
+        """The frozen values that other ops use, or what those are broadcast or widened from."""
         stored: list[Value] = []
         seen: set[Value] = set()
         pending, reduced = self._uses_elsewhere[::-1], self._reduced()

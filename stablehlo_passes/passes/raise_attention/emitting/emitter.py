@@ -84,7 +84,7 @@ class Emitter:
         )
 
     def _without_infinite_key_factors(self, plan: Plan) -> tuple[Plan, Labelled | None]:
-        """On v, such a factor would reach every row. Gives the rows that it really reaches."""
+        """Keeps infinite factors off v, or all rows would be NaN. Gives the rows they spoil."""
         b, match, a = self._b, self._match, plan.attention
         on_v = match.scalings.v
         if on_v == on_v.indicators or not (match.scalings.keep or match.is_masked_again):
@@ -96,7 +96,7 @@ class Emitter:
         return dataclasses.replace(plan, attention=finite), spoilt_rows
 
     def _steps(self, narrowed: Narrowing) -> list[BuiltStep]:
-        """Before the first bias or mask, only the type matters: all else leaves a zero as it is."""
+        """The steps, with narrowed tensors. Factors before any bias or mask are left out."""
         built: list[BuiltStep] = []
         for step in self._match.steps:
             match step:
@@ -202,7 +202,7 @@ class Emitter:
         return b.convert(b.select(selected, x, 0) if selected else x, dtype)
 
     def _all_true(self, factors: Factors) -> Labelled | None:
-        """Where each boolean among the factors is one. None if there is none."""
+        """True where all the boolean factors are one. None if no factor is boolean."""
         b = self._b
         each = [(self._narrowed(x.tensor), x.keeps) for x, _ in factors.indicators.tensors]
         return b.both(*(x if keeps else b.negation(x) for x, keeps in each)) if each else None

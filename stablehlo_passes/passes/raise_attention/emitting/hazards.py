@@ -15,7 +15,7 @@ _SAFE_SHARE_OF_A_FILL = 0.45
 _HARMLESS_IN_BF16, _HARMLESS_IN_F16 = 12.0, 32.0
 """Rounding a bias of this size changes a weight by about 2% in bf16, and 0.5% in f16."""
 _ROWS_FOR_A_PROBE, _MOST_PROBES = 128, 8
-"""So the probes cost about 1% of the unfused attention."""
+"""With these limits, the probed rows cost about 1% of the unfused attention."""
 
 
 def scores_outweigh_a_fill(b: LabelledBuilder, plan: Plan) -> Labelled | None:

@@ -24,7 +24,7 @@ class LogitGradient(NamedTuple):
     """The gradient of a bias or of a fill."""
 
     axes: Axes
-    """Those that are not summed over."""
+    """The axes that the gradient keeps. It is summed over the others."""
     passed: int
     """How many of the last masks and factors it has passed."""
     is_of_fill: bool
@@ -72,7 +72,7 @@ def backward(
 
 
 def _as_the_composite_takes_it(b: LabelledBuilder, plan: Plan) -> Plan:
-    """So that the guard shares q, k and v with the kernel, and needs no copies in another order."""
+    """Arranges q, k and v as the kernel does, so that the guard needs no transposed copies."""
     a = plan.attention
     q, k, v = map(b.arranged, (a.q, a.k, a.v), (a.roles.q, a.roles.k, a.roles.v))
     return dataclasses.replace(plan, attention=dataclasses.replace(a, q=q, k=k, v=v))
@@ -107,7 +107,7 @@ def _guarded(
 def _rows_with_another_gradient(
     b: LabelledBuilder, plan: Plan, rows: Rows, d_out: Labelled, before_masks: bool
 ) -> Labelled | None:
-    """Such rows are mostly padding. With its cotangent of zero, it matters only if it is NaN."""
+    """Rows whose gradient the composite gets wrong. A zero cotangent is harmless, but for NaN."""
     passing = rows.passing_gradient(before_masks)
     if not rows.irregular and not passing:
         return None
@@ -123,7 +123,7 @@ def _composite_gradients(
     residuals: Residuals,
     others: Sequence[LogitGradient],
 ) -> tuple[Gradients, Labelled | None]:
-    """With the composite's doubt."""
+    """Emits the backward composite. Gives its gradients and its doubt."""
     attention = _attention(b, plan, rows, rows.not_ordinary)
     of_biases = [gradient.axes for gradient in others if not gradient.is_of_fill]
     if of_biases and attention.bias:  # Its gradient must keep the axes that are wanted.

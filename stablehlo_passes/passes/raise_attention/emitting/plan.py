@@ -29,15 +29,15 @@ class Plan:
     attention: Attention
     masking: Masking
     steps: Sequence[BuiltStep]
-    """Those that act on the biases and the fills."""
+    """The steps that act on the biases and the fills."""
     steps_in_band: Sequence[BuiltStep]
-    """The same, with `masking.implied` taken for granted."""
+    """The same steps, simplified by assuming the conditions in `masking.implied`."""
     is_masked_again: bool
     is_safe_softmax: bool
     selected_keys: Labelled | None
     """Where the booleans that multiply the probabilities and vary with the key are all true."""
     selected_rows: Labelled | None
-    """The same for the other booleans."""
+    """Where all other booleans that multiply the probabilities are true."""
 
     @property
     def bias_size(self) -> int:
@@ -55,7 +55,7 @@ class Plan:
         return list(found)
 
     def mapped(self, function: Callable[[Labelled], Labelled]) -> "Plan":
-        """With the function applied to each tensor."""
+        """A copy of the plan with the function applied to each tensor."""
 
         def mapped_fields(holder: object) -> dict[str, Any]:
             fields = vars(holder).items()

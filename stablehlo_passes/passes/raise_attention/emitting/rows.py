@@ -45,13 +45,13 @@ class Rows:
 
     @cached_property
     def zeroed(self) -> Labelled | None:
-        """Those that a safe softmax zeroes, unless the composite does that itself."""
+        """The rows that a safe softmax zeroes, unless the composite does that itself."""
         is_needed = self._plan.is_safe_softmax and self._masking.has_irregular_rows
         return self._b.compare("EQ", self.peak, -math.inf) if is_needed else None
 
     @cached_property
     def unused(self) -> Labelled | None:
-        """Those whose result is selected away."""
+        """The rows whose output a select replaces."""
         b, selected = self._b, self._plan.selected_rows
         return (
             b.either(self.zeroed, selected and b.negation(selected))
@@ -93,7 +93,7 @@ class Rows:
         return b.both(self.not_ordinary, self._is_empty, is_open)
 
     def bias(self, blank: Labelled | None) -> Labelled | None:
-        """The composite's. It is right for the ordinary rows, and no NaN in the `blank` ones."""
+        """The composite's bias. It is right in ordinary rows, and has no NaN in `blank` ones."""
         b, form, steps = self._b, self._masking.bias, self._plan.steps_in_band
         if form is BiasForm.NONE:
             return None
@@ -143,7 +143,7 @@ def _kept_by(b: LabelledBuilder, steps: Sequence[BuiltStep]) -> Labelled | None:
 
 
 def _logits_of_zero_scores(b: LabelledBuilder, steps: Sequence[BuiltStep]) -> Labelled:
-    """In the original's types, since it is their rounding that lets a fill absorb a bias."""
+    """Computed in the original's types, whose rounding is what lets a fill absorb a bias."""
     logits = b.scalar(0, F32)
     for step in steps:
         match step:

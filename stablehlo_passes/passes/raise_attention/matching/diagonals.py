@@ -57,7 +57,7 @@ class Diagonals:
         return self._arrays[x]
 
     def _source_of(self, x: Labelled) -> Labelled:
-        """Also behind the barrier of a `jax.checkpoint`."""
+        """The tensor that `x` is a copy of, also behind the barrier of a `jax.checkpoint`."""
         while True:
             x = self._sources.unmoved(x)
             origin = origin_of(x.value)
@@ -113,7 +113,7 @@ class Diagonals:
         return left.plus(right, 1 if op.short_name == "add" else -1) if left and right else None
 
     def _literal_ramp(self, x: Labelled) -> _Ramp | None:
-        """For positions, which vary along the queries alone or along the keys alone."""
+        """Reads a constant that holds positions, which vary along only the queries or the keys."""
         if isinstance(x.value.producer, Elementwise) and self._spans_queries_and_keys(x):
             return None
         array = self._sources.constants.array(x.value)

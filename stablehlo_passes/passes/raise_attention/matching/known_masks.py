@@ -40,7 +40,7 @@ class KnownMasks(ABC):
         self._kept: Array = np.ones(blank_shape, bool)
         self._bias: Array = np.zeros(blank_shape, F32)
         self._logits = self._bias
-        """Those of zero scores."""
+        """The logits that the masks and biases would give if every score were zero."""
         chain = [step for step in steps if not isinstance(step, Condition)]
         for index, step in enumerate(steps):
             if isinstance(step, Mask | Bias | Condition):

@@ -45,7 +45,7 @@ class BiasForm(enum.Enum):
     AS_GIVEN = enum.auto()
     """The program's own, which is in the type of q and so loses nothing by rounding."""
     SHIFTED = enum.auto()
-    """Less each row's largest logit, so that rounding spares the keys that matter."""
+    """The bias minus each row's largest logit, so that rounding spares the keys that matter."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Masking:
     window: int = 0
     bias: BiasForm = BiasForm.NONE
     implied: tuple[Condition, ...] = ()
-    """They hold within the band in every ordinary row, so the bias can leave them out."""
+    """Conditions that hold within the band of every ordinary row, so the bias can omit them."""
     empty_rows: EmptyRows | None = None
     """None if every row is ordinary."""
     has_irregular_rows: bool = False
@@ -76,7 +76,7 @@ class Masking:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What else of an attention bears on its masks."""
+    """The facts about the rest of an attention that decide how its masks are expressed."""
 
     dtype: DType
     assume_visible_key: bool

@@ -40,7 +40,7 @@ Objections = Callable[[Form], Iterable[str]]
 
 
 class Scalings(NamedTuple):
-    """Where each factor of the scores and of the probabilities goes instead."""
+    """The factors of the scores and probabilities, by the tensor onto which they are moved."""
 
     q: Factors
     k: Factors
@@ -78,7 +78,7 @@ class Match:
 
 
 def gradient_layouts(roles: Roles) -> dict[Kind, Layout]:
-    """In the order in which the composite gives them."""
+    """The layout of each gradient, in the order of the composite's results."""
     return {Kind.D_Q: roles.q, Kind.D_K: roles.k, Kind.D_V: roles.v}
 
 
@@ -270,7 +270,7 @@ class Matcher:
     def _fitted(
         self, exit: Exit, roles: Roles, form: Form, scalings: Scalings, product_scale: float
     ) -> Exit:
-        """With its coefficient and its factors relative to the composite's results."""
+        """The exit, with its coefficient and factors made relative to the composite's results."""
         scale = form.options.scale
         match exit.kind:
             case Kind.D_SINK | Kind.D_FILL:
@@ -331,7 +331,7 @@ def _by_row_or_key(exit: Exit, roles: Roles, on_rows: Factors, on_keys: Factors)
 
 
 def _after_scaling_v(exit: Exit, scale: float) -> Exit:
-    """All that the composite gives is proportional to v, but for the gradient of v."""
+    """Every result of the composite is proportional to v, except the gradient of v."""
     if exit.kind is Kind.D_V or (exit.kind is Kind.D_WEIGHT_FACTOR and exit.is_by_key):
         return exit
     return dataclasses.replace(exit, coefficient=exit.coefficient / scale)

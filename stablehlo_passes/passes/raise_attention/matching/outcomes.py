@@ -26,7 +26,7 @@ _MAX_WORK = 1 << 30
 
 
 class Outcome(NamedTuple):
-    """Distinct values."""
+    """The distinct values that a tensor's elements can have."""
 
     values: Array
     is_certain: bool
@@ -65,7 +65,7 @@ class Outcomes:
     def conditions(
         self, x: Labelled, hides: Callable[[Array], bool], keys: Axes
     ) -> Iterator[Condition]:
-        """Among its parts that are constants, or the same for all keys. `hides` judges values."""
+        """The parts of `x` that alone hide a key. Only constant or per-query parts are tried."""
         expressions = self._expressions
         pending = [expressions.node(x)]
         seen = set(pending)
@@ -113,7 +113,7 @@ class Outcomes:
         return outcome._replace(is_assumed=is_assumed)
 
     def _apply(self, op: Op, inputs: list[Outcome]) -> Array | None:
-        """To every combination of the inputs."""
+        """Applies the op to every combination of its inputs' values."""
         grid = np.meshgrid(*(x.values for x in inputs))
         try:
             return self._evaluator.apply(op, [x.ravel() for x in grid])

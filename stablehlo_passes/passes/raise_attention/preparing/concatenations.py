@@ -101,7 +101,7 @@ class _Split:
             raise Declined("no softmax runs along the concatenated dimension")
 
     def _find_ops(self) -> set[Op]:
-        """Those that make or use a tensor with the extra key. Fills `key_dims`."""
+        """The ops that make or use a tensor with the extra key. Fills `key_dims`."""
         found: set[Op] = set()
         pending = list(self.key_dims)
         while pending:

@@ -71,7 +71,7 @@ class Residuals:
         self._recomputed = softmax | _cheaper_to_recompute(block)
         values = [y for x in weighted if isinstance(x.producer, Dot) for y in x.producer.operands]
         self.of_attention = self._with_sources([*softmax, *values])
-        """What attention reads and makes, and the copies of that."""
+        """The values that attention reads or computes, and copies of them."""
         for op in block.ops:
             if self._recomputes(op) and self.of_attention.issuperset(op.operands):
                 self.of_attention.add(op.result)

@@ -58,7 +58,7 @@ def recompute_scores(rewriter: Rewriter, can_raise: Callable[[Op], bool]) -> boo
 
 
 def _find_pairs(rewriter: Rewriter) -> dict[_Pair, list[Path]]:
-    """Each with the attentions that it parts from their gradients. No op is in two pairs."""
+    """Each pair, with the attentions whose gradients are in its second half. Pairs share no op."""
     pairs: dict[_Pair, list[Path]] = {}
     taken: set[Op] = set()
     for op in ops_outside_own_decompositions(rewriter.module):
@@ -92,7 +92,7 @@ def _paths(ops: Iterable[Op]) -> list[Path]:
 
 
 def _is_plain_shard_map(op: Op) -> bool:
-    """Its body is copied, and a copy of a partial sum would not be known as one."""
+    """Whether its body can be copied. A copy of a partial sum would not be known as one."""
     if op.name != ShardMap.NAME or not op.is_static or op.wall or sharding.mentions_reduction(op):
         return False
     return not any(x.is_partial_sum for inner in op.nested_ops() for x in inner.results)
@@ -105,7 +105,7 @@ class _Rebuilt:
         self.pair, self.paths, self._rewriter = pair, paths, rewriter
         residuals = Residuals(pair.forward.body, (path.product for path in paths))
         self._rerouted = self._shared(residuals.of_attention)
-        """For the backward arguments that are given up, the forward value that each held."""
+        """For each backward argument that is now recomputed, the forward value that it held."""
         self._passed, self._repeated = residuals.recipe(self._rerouted.values())
         dropped = {Use(pair.backward.op, position) for position in self._rerouted}
         self._kept = [x for x in pair.forward.op.results if set(final_uses(x)) - dropped]
@@ -168,7 +168,7 @@ class _Rebuilt:
         return {i: shards[source] for i, source in enumerate(taken) if source in shards}
 
     def _build_forward(self) -> tuple[Op, list[_Source]]:
-        """Also gives where the backward half gets each value that is passed."""
+        """Gives the new op, and where the backward half gets each value that is passed to it."""
         old, builder, copies = self.pair.forward, self._rewriter, self._forward_copies
         operands = list(zip(old.op.operands, old.inputs, strict=True))
         computed = [x for x in self._passed if x.producer]
@@ -218,7 +218,7 @@ class _Rebuilt:
                         self._rewriter.set_operand(inner, position, copies[x])
 
     def _new_exponentials(self) -> dict[Value | None, list[Op]]:
-        """Those of both halves, by the product that each comes from."""
+        """The exponentials of both new halves, by the product that each comes from."""
         found: dict[Value | None, list[Op]] = {}
         for half in (self._forward, self._backward):
             if not half.is_erased:

@@ -82,7 +82,7 @@ class Chain:
 
     @property
     def suffixes_from_fills(self) -> list[tuple[Step, ...]]:
-        """The same for each fill that is a tensor. Its gradient passes where no score's does."""
+        """`suffixes` for each fill that is a tensor. Its gradient passes at masked scores."""
         return [
             (dataclasses.replace(first, keeps=not first.keeps), *rest)
             for first, *rest in self.suffixes[:-1]
@@ -90,7 +90,7 @@ class Chain:
         ]
 
     def slope(self, steps: Iterable[Step]) -> Polynomial:
-        """What a gradient is multiplied by as it passes them, up to a constant."""
+        """The factor that those steps put on a gradient, up to a constant."""
         slope = Polynomial.number(1)
         for step in steps:
             match step:

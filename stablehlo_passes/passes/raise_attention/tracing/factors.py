@@ -31,7 +31,7 @@ class Factors:
 
     @staticmethod
     def inside(term: Polynomial) -> "Factors":
-        """Those of one of the monomials, also under its sums: a guess at how a term is scaled."""
+        """The factors of the term's first monomial, also under sums: a guess at its scale."""
         return Factors._of(_powers(next(iter(term.terms), frozenset())))
 
     @staticmethod
@@ -63,7 +63,7 @@ class Factors:
         return Factors(tuple(pair for pair in self.powers if test(pair[0])))
 
     def along(self, axes: Iterable[Axis]) -> "Factors":
-        """Those that vary along one of the axes."""
+        """The factors that vary along one of the axes."""
         wanted = set(axes)
         return self.where(lambda symbol: symbol.axes & wanted)
 
@@ -81,7 +81,7 @@ class Factors:
 
     @property
     def tensors(self) -> list[tuple[Given, int]]:
-        """Each with its power."""
+        """Each given tensor among the factors, with its power."""
         return [(s.meaning, power) for s, power in self.powers if isinstance(s.meaning, Given)]
 
 

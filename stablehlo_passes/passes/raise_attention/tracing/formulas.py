@@ -29,7 +29,7 @@ class Operand:
 
 
 class Sink(NamedTuple):
-    """Its logit is the number times the factors."""
+    """An attention sink, whose logit is `number` times `factors`."""
 
     number: float
     factors: Factors
@@ -107,11 +107,11 @@ class Softmax:
         return term.substituted(keys_sum, self.total - self.sink.weight)
 
     def is_probabilities(self, term: Polynomial) -> bool:
-        """With any factors."""
+        """Whether the term is the softmax's probabilities, times any factors."""
         return bool(term.ratio_to(self._weighted(self._guess(term))))
 
     def is_plain_probabilities(self, term: Polynomial) -> bool:
-        """With no factor that could make a NaN, or an infinity."""
+        """Whether it is the probabilities, with no factor that could make a NaN or an infinity."""
         factors = Factors.inside(term)
         return factors == factors.indicators and self.is_probabilities(term)
 
@@ -137,7 +137,7 @@ class Softmax:
     def as_logit_gradient(
         self, term: Polynomial, value_depth: Axes, slopes: Sequence[Polynomial]
     ) -> tuple[float, int] | None:
-        """For a term that is a number times `d_logits` times one of the slopes: both of those."""
+        """Gives `c` and `i` if the term is `c * d_logits * slopes[i]`."""
         if self.d_logits is not None:
             return _as_one_of(term, self.d_logits, slopes)
         for d_out, v in self._cotangent_and_values(term):
@@ -181,7 +181,7 @@ class Softmax:
         return None
 
     def _cotangent_and_values(self, term: Polynomial) -> Iterator[tuple[Labelled, Labelled]]:
-        """At most one pair."""
+        """Yields `d_out` and `v`, if the term's two operands can be those."""
         match sorted(operands_in(term), key=lambda x: bool(common(x.axes, self.keys))):
             case [d_out, v] if self.v in (None, v) and self.d_out in (None, d_out):
                 if not common(d_out.axes, self.keys):
@@ -191,7 +191,7 @@ class Softmax:
         return (self._weighted(weighting) * v).sum(self.keys)
 
     def _d_v(self, weighting: Weighting, d_out: Labelled) -> Polynomial:
-        """Each query's part of it. It does not depend on v, which may be unknown so far."""
+        """Each query's part of v's gradient. It needs no v, which may still be unknown."""
         v = Symbol("v", frozenset(self.keys))
         return gradient(self._output(weighting, Polynomial.of(v)), operand(d_out), v, ())
 

@@ -26,7 +26,7 @@ class Multiply:
 
 @dataclass(frozen=True)
 class Tanh:
-    """With the scales before and after it, a soft cap."""
+    """Takes the tanh of the scores. With the scales before and after it, that is a soft cap."""
 
     result: Labelled
 

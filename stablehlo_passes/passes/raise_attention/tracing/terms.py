@@ -41,7 +41,7 @@ class ScoreTerms(Terms):
         self.expressions = Expressions(sources.constants)
         self.exponentials = Exponentials()
         self.products: list[Dot] = []
-        """Those whose operands went into a term."""
+        """The matmuls whose operands went into a term."""
         self.deferred: set[Value] = set()
         self.has_second_shift = False
         """Whether the logits are shifted again, as in exp(x - (max + log(sum))).
@@ -123,7 +123,7 @@ class ScoreTerms(Terms):
         return symbol_for(x) if is_deferred else self.given(x)
 
     def _may_be_weight_gradient(self, op: Dot, x: Labelled) -> bool:
-        """As opposed to a dense layer that computes a factor."""
+        """Whether the matmul may be `d_out·vᵀ`, and not a dense layer that computes a factor."""
         is_batched = bool(op.dims.lhs_batch) or len(x.axes) == len(self._score_axes)
         return x.value.dtype in TRACED_FLOATS and (is_batched or x.value in self.deferred)
 
