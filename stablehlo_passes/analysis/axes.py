@@ -14,6 +14,7 @@ from stablehlo_passes.ir.ops import (
     Broadcast,
     Constant,
     Reduce,
+    Reshape,
     Transpose,
 )
 
@@ -47,7 +48,7 @@ class AxisPool:
 
     @property
     def axes(self) -> Axes:
-        """All of them, oldest first."""
+        """Every axis that was handed out, oldest first."""
         return flatten(axis.leaves() for axis in self._axes.values())
 
     def get(self, name: Hashable, size: int) -> Axes:
@@ -91,12 +92,12 @@ def union(*groups: Iterable[Axis]) -> Axes:
 
 
 def varying_axes(layout: Layout, compact_shape: Sequence[int]) -> Axes:
-    """Those along which a compacted array keeps more than one element."""
+    """The axes along which a compacted array still has more than one element."""
     return flatten(dim for dim, size in zip(layout, compact_shape, strict=True) if size > 1)
 
 
 def elementwise_operands(op: Op, layout: Layout) -> list[Labelled]:
-    """Each has the result's layout, unless it is a scalar."""
+    """The op's operands. Each has the result's layout, unless it is a scalar."""
     return [Labelled(x, layout if x.rank else ()) for x in op.operands]
 
 
@@ -107,8 +108,37 @@ def moves_data_only(op: Op) -> bool:
     return op.short_name in traits.VIEWS
 
 
+def is_view(op: Op) -> bool:
+    """`moves_data_only`, for an op whose shapes may be symbolic. False if they are."""
+    return op.is_static and moves_data_only(op)
+
+
 def repeats_data(op: Op) -> bool:
     return isinstance(op, Broadcast) and op.result.type.size != op.operand.type.size
+
+
+def kept_dims(op: Op) -> dict[int, int]:
+    """Maps each dimension that a shape op or a reduction leaves whole to its place in the result.
+
+    Dimensions of size one are left out.
+    """
+    moves: dict[int, int] = {}
+    match op:
+        case Transpose():
+            moves = {old: new for new, old in enumerate(op.permutation)}
+        case Broadcast():
+            moves = dict(enumerate(op.dims))
+        case Reduce():
+            kept = (dim for dim in range(op.operand.rank) if dim not in op.dims)
+            moves = {old: new for new, old in enumerate(kept)}
+        case Reshape():
+            # A dimension stays whole if its size, and the product of the sizes before it, do.
+            before, after = (
+                {(math.prod(x.shape[:dim]), size): dim for dim, size in enumerate(x.shape)}
+                for x in (op.operand, op.result)
+            )
+            moves = {dim: after[place] for place, dim in before.items() if place in after}
+    return {old: new for old, new in moves.items() if op.operand.shape[old] != 1}
 
 
 def result_layout(op: Op, operand: Layout, split: bool = False) -> Layout | None:

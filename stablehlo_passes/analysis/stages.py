@@ -1,6 +1,6 @@
 """Which values are computed at the same time, as far as the large kernels between them tell."""
 
-from stablehlo_passes.ir import Block, Op, Value
+from stablehlo_passes.ir import Block, Op, Value, traits
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.ops import Barrier, Composite, Convolution, CustomCall, Dot
 
@@ -15,8 +15,7 @@ def stages_of(block: Block) -> dict[Op, int]:
     """
     stages: dict[Op, int] = {}
     for op in block.ops:
-        operands = (x for user in (op, *op.nested_ops()) for x in user.operands)
-        stages[op] = max((stage_of(x, stages) for x in operands), default=0) + _is_kernel(op)
+        stages[op] = max((stage_of(x, stages) for x in op.values_read), default=0) + _is_kernel(op)
     return stages
 
 
@@ -29,6 +28,6 @@ def recomputes(op: Op | None) -> bool:
 
 
 def _is_kernel(op: Op) -> bool:
-    is_control_flow = op.short_name in ("case", "if", "while", "sdy.manual_computation")
+    is_control_flow = op.short_name in traits.CONTROL_FLOW or op.name == "sdy.manual_computation"
     is_call = isinstance(op, Composite | CustomCall) and not op.is_marker
     return is_control_flow or is_call or isinstance(op, Convolution | Dot) or recomputes(op)

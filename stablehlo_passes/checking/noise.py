@@ -35,19 +35,18 @@ EXAGGERATION = 3
 margin on the results could not: near a division by zero, they grow faster than the errors."""
 
 _HALF_A_STEP = 0.37
-"""In epsilons of the number: 0.5 just above a power of two, 0.25 just below, and this overall."""
-_CONTROL_FLOW = ("while", "case", "if")
+"""The largest rounding error in epsilons, averaged: 0.5 above a power of two, 0.25 below."""
 _EXACT_OPS = """
     abs all_gather all_to_all ceil clamp collective_permute constant floor maximum minimum negate
     optimization_barrier reshard sharding_constraint sign sort
 """
-_ROUNDS_NOTHING = {*traits.MOVING, *_EXACT_OPS.split(), *_CONTROL_FLOW, "manual_computation"}
+_ROUNDS_NOTHING = {*traits.MOVING, *_EXACT_OPS.split(), *traits.CONTROL_FLOW, "manual_computation"}
 _FEWEST_BITS_THAT_SHOW_ROUNDING = 8
 """For f64, which has no wider type: a number that ends in so many zeros is taken to be exact."""
 
 
 class _Error(NamedTuple):
-    """That of rounding a value to a type."""
+    """The error of rounding a value to a type."""
 
     dtype: DType
     has_its_range: bool = True
@@ -126,7 +125,7 @@ class NoiseModel:
 
 
 def _inline_everything(rewriter: Rewriter) -> None:
-    """So that the seed needs no passing from one function to the next."""
+    """Inlines every call, so that the seed need not be passed between functions."""
     symbols = rewriter.module.symbols
     for calls in limits.check_calls(rewriter.module).values():
         for call in calls:
@@ -144,7 +143,7 @@ def _ops_with_seed(rewriter: Rewriter, block: Block, seed: Value) -> Iterator[tu
             yield from _ops_with_seed(rewriter, body, body.arguments[-1])
             continue
         yield op, seed
-        for region in op.regions if op.short_name in _CONTROL_FLOW else ():
+        for region in op.regions if op.short_name in traits.CONTROL_FLOW else ():
             yield from _ops_with_seed(rewriter, region, seed)
 
 

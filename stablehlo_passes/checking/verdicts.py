@@ -6,16 +6,16 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """On one result."""
+class ResultVerdict:
+    """The outcome of the comparison for one of the program's results."""
 
     name: str
     agrees: bool
     detail: str = "identical"
     error: float = 0.0
-    """Relative, as a root mean square."""
+    """The relative error, as a root mean square."""
     is_all_nan: bool = False
-    """Then nearly any rewrite agrees."""
+    """Whether the result is all NaN, in which case nearly any rewrite agrees."""
     is_mostly_noise: bool = False
     """Whether rounding leaves it no correct digit, and the rewrite is not to blame."""
     in_bulk: bool = False
@@ -24,7 +24,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Comparison:
-    verdicts: list[Verdict]
+    verdicts: list[ResultVerdict]
     lowered_to: str | None = None
     """The type in which the rewritten program computes, if a pass has lowered its precision."""
     cause: str | None = None

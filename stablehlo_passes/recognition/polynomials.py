@@ -149,9 +149,9 @@ class Polynomial:
     def equals(self, other: "Polynomial") -> bool:
         return (self - other).is_zero
 
-    def has_factor(self, factor: Factor, power: int = 1) -> bool:
+    def has_factor(self, factor: Factor) -> bool:
         """Whether `factor` multiplies every monomial."""
-        return bool(self.terms) and all((factor, power) in monomial for monomial in self.terms)
+        return bool(self.terms) and all((factor, 1) in monomial for monomial in self.terms)
 
     @property
     def is_zero(self) -> bool:
@@ -163,12 +163,12 @@ class Polynomial:
 
     @property
     def factors(self) -> set[Factor]:
-        """Those outside the sums."""
+        """The factors of the monomials, without looking inside sums."""
         return {factor for monomial in self.terms for factor, _ in monomial}
 
     @property
     def symbols(self) -> set[Symbol]:
-        """Those inside sums too."""
+        """Every symbol in the polynomial, also inside sums."""
         return {symbol for monomial in self.terms for symbol in _symbols(monomial)}
 
 

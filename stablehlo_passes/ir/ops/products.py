@@ -9,7 +9,7 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from stablehlo_passes.ir.graph import Op, Value
-from stablehlo_passes.ir.ops.names import Dims, in_stablehlo
+from stablehlo_passes.ir.ops.names import Dims, from_attribute, in_stablehlo
 from stablehlo_passes.ir.types import ELEMENT_TYPES, DType
 
 
@@ -126,6 +126,9 @@ class Window:
 
 
 class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
+    feature_groups = from_attribute("feature_group_count", int)
+    batch_groups = from_attribute("batch_group_count", int)
+
     @cached_property
     def dims(self) -> ConvDims:
         raw = stablehlo.ConvDimensionNumbers(self.raw.attributes["dimension_numbers"])
@@ -143,7 +146,7 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
 
     @property
     def contracted_dims(self) -> tuple[Dims, Dims]:
-        """Those of the input and of the kernel that are summed whole."""
+        """The dimensions of the input, and those of the kernel, that are summed over in full."""
         dims = self.dims
         return (dims.input_feature,), (dims.kernel_input, *dims.kernel_spatial)
 
@@ -164,14 +167,6 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
     def taps(self) -> Dims:
         """The filter's size in each spatial dimension."""
         return tuple(self.rhs.shape[dim] for dim in self.dims.kernel_spatial)
-
-    @cached_property
-    def feature_groups(self) -> int:
-        return int(self.attribute("feature_group_count"))
-
-    @cached_property
-    def batch_groups(self) -> int:
-        return int(self.attribute("batch_group_count"))
 
     @property
     def is_grouped(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from stablehlo_passes.ir import Builder, Op, Value
+from stablehlo_passes.ir import Builder, Op, TensorType, Value
 from stablehlo_passes.ir.ops import Dims
 from stablehlo_passes.ir.types import DType, holds
 from stablehlo_passes.passes.fold_into_weights.channels import (
@@ -27,7 +27,7 @@ class Link:
     position: int
     """The operand through which the chain runs."""
     channels: Channels
-    """Of the op's result."""
+    """The channels of the op's result."""
     coefficients: tuple[PerChannel, ...] = ()
 
     @property
@@ -68,7 +68,7 @@ def chain_after(product: Value, channels: Channels) -> list[Link]:
 
 
 def link_through(op: Op, value: Value, channels: Channels) -> Link | None:
-    """Also for a wall, so that a remark can say what lies behind it."""
+    """The op as a link, if it can be one. A wall counts, so a remark can say what it hides."""
     if not op.is_static:
         return None
     operands = op.operands
@@ -148,5 +148,4 @@ class Affine:
             self.shift = term if name == "add" else self.builder.elementwise("negate", term)
 
     def _full(self, number: float) -> Value:
-        scalar = self.builder.scalar(number, self.dtype)
-        return self.builder.broadcast(scalar, self.channel_shape, ())
+        return self.builder.full(TensorType(self.channel_shape, self.dtype), number)

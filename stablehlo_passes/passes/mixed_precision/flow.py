@@ -1,29 +1,26 @@
 """A module's dataflow as one graph, which runs through loops, branches, shards and calls."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from stablehlo_passes.ir import Block, Module, Op, Value, annotations, traits, types
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
+from stablehlo_passes.ir.handovers import handovers
 from stablehlo_passes.ir.ops import (
     Constant,
     Convolution,
     Dot,
     Function,
     Product,
-    called_function,
     combiner_of,
 )
 from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.sharding import ShardMap
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
 from stablehlo_passes.ir.types import F32
-
-BOUNDARIES = frozenset({"while", "case", "if", "optimization_barrier", ShardMap.NAME})
-"""They pass values on, and no kernel reaches across them."""
-
-PRODUCTS = frozenset({"convolution", "dot", "dot_general"})
+from stablehlo_passes.ir.walks import reach
 
 SUMS = ("add", "subtract")
 SUMS_OVER_DEVICES = ("all_reduce", "reduce_scatter")
@@ -38,16 +35,21 @@ class Node:
 
     values: list[Value]
     op: Op | None
-    """What makes it, or passes it on. None for the argument of a function or a combiner."""
+    """The op that makes it or passes it on. None for a function's or a combiner's argument."""
     block: Block
-    """Where the op that makes it stands."""
+    """The block of that op."""
     operands: list[Use] = field(default_factory=list)
-    """Where it takes each of its inputs."""
+    """For each of `inputs`, the operand through which it arrives."""
     inputs: list["Node"] = field(default_factory=list)
     users: list["Node"] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     is_generated: bool = False
     """Whether another pass wrote it out, in types that it chose with care."""
+
+    def add_input(self, source: "Node", use: Use) -> None:
+        self.operands.append(use)
+        self.inputs.append(source)
+        source.users.append(self)
 
     @property
     def maker(self) -> Op:
@@ -69,7 +71,7 @@ class Node:
 
     @cached_property
     def is_float(self) -> bool:
-        """Of any width, real or complex."""
+        """Whether it is a float of any width, real or complex."""
         value = self.values[0]
         return value.is_static and (types.is_float(value.dtype) or value.dtype.kind == "c")
 
@@ -79,7 +81,7 @@ class Node:
 
     @cached_property
     def combiner(self) -> str | None:
-        """That of a reduction, a pooling or a collective."""
+        """The op that a reduction, a pooling or a collective combines with, such as `add`."""
         return combiner_of(self.op.regions[0]) if self.op and self.op.has_regions else None
 
     @cached_property
@@ -122,6 +124,11 @@ class Node:
         """Whether a loop carries it unchanged."""
         return self.kind == "while" and self.inputs[1] is self
 
+    @property
+    def is_carry(self) -> bool:
+        """Whether a loop carries it, and changes it from one iteration to the next."""
+        return self.kind == "while" and not self.is_invariant
+
     @cached_property
     def original(self) -> "Node":
         """The value that it is, in another shape or another place."""
@@ -134,7 +141,7 @@ class Node:
 class Flow:
     def __init__(self, module: Module) -> None:
         self.nodes: list[Node] = []
-        """In the order of the program."""
+        """Every node, in the order of the program."""
         self.returned: list[Node] = []
         """What a function returns."""
         self._nodes: dict[Value, Node] = {}
@@ -159,7 +166,7 @@ class Flow:
 
     def computed_before(self, node: Node) -> list[Node]:
         """Its inputs. A loop's result depends on all that the loop is started with."""
-        if node.kind == "while" and not node.is_invariant:
+        if node.is_carry:
             return self._starts_of_loops[node.maker]
         return [x for x in node.inputs if x is not node]
 
@@ -178,7 +185,7 @@ class Flow:
         return ordered
 
     def most_on_a_path(self, counts: Callable[[Node], bool]) -> dict[Node, int]:
-        """For each node, how many that count can lie on one path to it. No loop is gone round."""
+        """For each node, the most nodes that `counts` accepts on a path to it, ignoring cycles."""
         found: dict[Node, int] = {}
         for node in self.in_dataflow_order:
             found[node] = max((found.get(x, 0) for x in node.inputs), default=0) + counts(node)
@@ -204,43 +211,24 @@ class Flow:
             self._add([argument], op if op.name == ShardMap.NAME else None, block)
 
     def _connect(self, op: Op) -> None:
-        uses = _uses(op)
-        for use, operand in zip(uses, op.operands, strict=True):
-            self[operand].uses.append(use)
+        operands = [self[x] for x in op.operands]
+        for position, operand in enumerate(operands):
+            operand.uses.append(Use(op, position))
         if op.name == "func.return":
-            self.returned += (self[x] for x in op.operands)
+            self.returned += operands
         elif op.short_name == "while":
-            self._starts_of_loops[op] = [self[x] for x in op.operands]
-            self._pass_on(op, op.results)
-            self._pass_on(op.regions[1].terminator, op.results)
-        elif op.short_name == "optimization_barrier":
-            self._pass_on(op, op.results)
-        elif op.short_name in BOUNDARIES:
-            for region in op.regions:
-                self._pass_on(region.terminator, op.results)
-            if op.name == ShardMap.NAME:
-                self._pass_on(op, op.regions[0].arguments)
-        elif (callee := self._functions.get(called_function(op))) and callee.regions:
-            self._pass_on(op, callee.body.arguments)
-            self._pass_on(callee.body.terminator, op.results)
-        else:
-            for result in op.results:
-                for use, operand in zip(uses, op.operands, strict=True):
-                    self._link(operand, use, result)
-
-    def _pass_on(self, op: Op, values: Sequence[Value]) -> None:
-        for operand, use, value in zip(op.operands, _uses(op), values, strict=True):
-            self._link(operand, use, value)
-
-    def _link(self, operand: Value, use: Use, result: Value) -> None:
-        source, node = self[operand], self[result]
-        node.operands.append(use)
-        node.inputs.append(source)
-        source.users.append(node)
-
-
-def _uses(op: Op) -> list[Use]:
-    return [Use(op, position) for position in range(len(op.operands))]
+            self._starts_of_loops[op] = operands
+        # A loop hands each value to three places, which are one node here.
+        ways = dict.fromkeys(
+            (giver, tuple(self[x] for x in receivers))
+            for giver, receivers in handovers(op, self._functions)
+        )
+        for giver, nodes in ways:
+            for position, (value, node) in enumerate(zip(giver.operands, nodes, strict=True)):
+                node.add_input(self[value], Use(giver, position))
+        for result in () if ways else op.results:
+            for position, source in enumerate(operands):
+                self[result].add_input(source, Use(op, position))
 
 
 def is_linear(node: Node) -> bool:
@@ -265,29 +253,17 @@ def number_in(node: Node) -> float | None:
     return source.fill
 
 
-def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The starts, and whatever any number of steps leads to."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for node in step(pending.pop()):
-            if node not in found:
-                found.add(node)
-                pending.append(node)
-    return found
-
-
 def downstream(starts: Iterable[Node], enters: Callable[[Node], bool]) -> set[Node]:
-    return reach(starts, lambda node: filter(enters, node.users))
+    return set(reach(starts, lambda node: filter(enters, node.users)))
 
 
 def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
-    """With the nodes at which the search ends."""
-    return reach(starts, lambda node: node.inputs if passes(node) else ())
+    """The starts and all behind them, up to and including the nodes that `passes` rejects."""
+    return set(reach(starts, lambda node: node.inputs if passes(node) else ()))
 
 
 def all_floats_behind(nodes: Iterable[Node]) -> set[Node]:
-    """Through any number of products, but not through an index or a mask."""
+    """All that they are computed from, also behind products, but not behind an index or a mask."""
     return upstream(nodes, lambda node: node.is_float)
 
 

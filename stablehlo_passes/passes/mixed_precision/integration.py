@@ -11,8 +11,8 @@ import math
 from collections import defaultdict
 
 from stablehlo_passes.ir import traits
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     SUMS,
     Flow,
     Node,
@@ -26,9 +26,9 @@ from stablehlo_passes.passes.mixed_precision.flow import (
 # A sum drops at most 2⁻⁹ of itself at a time, so eight steps lose under 2%.
 _MOST_STEPS = 8
 _MOST_BLOCKS = 40
-"""Those with a hidden layer. ResNet-152 has 36 in a row."""
+"""The limit for residual blocks with a hidden layer. ResNet-152 has 36 in a row."""
 _MOST_NORMALIZED_BLOCKS = 320
-"""Those with a hidden layer and a norm. The deepest transformers have two in each of 126 layers."""
+"""The limit for such blocks with a norm. The deepest transformers have 126 layers of two."""
 _ALL = 1.001
 """The whole of a limit, with room for the rounding of its shares."""
 
@@ -59,8 +59,7 @@ def long_sums(flow: Flow) -> set[Node]:
                 used[node] += share_of_the_limit(*sorted(node.inputs, key=depths.__getitem__))
     carried = set()
     for node in flow.nodes:
-        is_carry = node.kind == "while" and node.is_f32 and not node.is_invariant
-        if is_carry and (way := _way_around_products(node)):
+        if node.is_carry and node.is_f32 and (way := _way_around_products(node)):
             update = node.inputs[1]
             if in_one_iteration := max(used[update] - used[node], share_of_the_limit(node, update)):
                 used[node] += in_one_iteration * _iterations(flow, node)
@@ -103,7 +102,7 @@ def propagators(flow: Flow) -> set[Node]:
     ends = [node for node, count in in_a_row.items() if count > _MOST_STEPS]
     found = upstream(ends, passes)
     for carry in flow.nodes:
-        if carry.kind == "while" and carry.is_f32 and not carry.is_invariant:
+        if carry.is_carry and carry.is_f32:
             update = carry.inputs[1]
             direct = upstream([update], lambda node: passes(node) and node.kind not in PRODUCTS)
             if carry not in direct and _iterations(flow, carry) > _MOST_STEPS:

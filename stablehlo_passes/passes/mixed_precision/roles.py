@@ -1,16 +1,18 @@
 """Tells activations from weights and other state. A module has no names for them, only dataflow."""
 
+from collections.abc import Iterable
+
 from stablehlo_passes.ir import Op
+from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.types import long_axes
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.mixed_precision.flow import (
-    PRODUCTS,
     Flow,
     Node,
     downstream,
     factors_of,
     is_linear,
     number_in,
-    reach,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.integration import long_sums
@@ -24,20 +26,20 @@ class Roles:
         products = flow.products
         look_ups = [node for node in flow.nodes if node.kind == "gather"]
         self.computed = downstream([*products, *look_ups], lambda node: node.kind != "reduce")
-        """What layers compute, but for sums over it, such as statistics and the loss."""
+        """The values that layers compute, without reductions such as statistics and the loss."""
         self._with_statistics = downstream(self.computed, lambda _: True)
         self._after_products = downstream(products, lambda _: True)
         self._layer_loops = _loops_over_layers(flow)
-        self.state = reach([*filter(self._starts_state, flow.nodes), *long_sums(flow)], _sums_with)
-        """What has an f32 argument as a term, or grows by small steps. Rounding it would lose
-        an update. Weights, moments and running averages are, and so is what a solver integrates."""
+        self.state = _sums_of([*filter(self._starts_state, flow.nodes), *long_sums(flow)])
+        """Values that accumulate, where rounding would lose an update: a sum that includes an f32
+        argument, as in `w - rate * gradient`, or that grows by small steps, as a solver's does."""
         self.before_products = upstream(
             (x for product in products for x in product.inputs),
             lambda x: x.is_copy or x not in self.state,
         )
         """What a product reads, or is computed from. A weight's gradient is neither."""
 
-        updated = reach(_updates(flow) & self.computed, _sums_with)
+        updated = _sums_of(_updates(flow) & self.computed)
         fed = [node for node in products if not self.computed.issuperset(node.inputs)]
         self._from_data = downstream([*fed, *look_ups], lambda node: node not in updated)
 
@@ -53,7 +55,7 @@ class Roles:
         return product not in self._from_data
 
     def _starts_state(self, node: Node) -> bool:
-        if node.kind == "while" and not node.is_invariant and not is_stack(node):
+        if node.is_carry and not is_stack(node):
             # A loop over time or over batches may add up thousands of terms.
             return node.op not in self._layer_loops or node.inputs[0] not in self.computed
         if node.kind in ("add", "subtract"):
@@ -91,12 +93,12 @@ def _updates(flow: Flow) -> set[Node]:
     """The sums of an argument and something else that outlast a step."""
     carried = (node for node in flow.nodes if node.kind == "while" and not is_stack(node))
     lasting = upstream([*flow.returned, *carried], lambda node: node.is_copy)
-    with_argument = reach((node for node in flow.nodes if node.kind == "argument"), _sums_with)
+    with_argument = _sums_of(node for node in flow.nodes if node.kind == "argument")
     return {node for node in lasting & with_argument if node.kind in ("add", "subtract")}
 
 
 def _loops_over_layers(flow: Flow) -> set[Op]:
-    """Those that multiply what they carry with a matrix of their own in each iteration."""
+    """The loops that multiply their carry with another matrix in each iteration."""
     loops = set()
     for product in flow.products:
         for weight in product.inputs:
@@ -112,12 +114,16 @@ def _reads_a_carry(product: Node) -> bool:
     inputs = upstream(
         product.floats, lambda node: node.is_f32 and node.kind not in (*PRODUCTS, "while")
     )
-    return any(node.is_f32 and node.kind == "while" and not node.is_invariant for node in inputs)
+    return any(node.is_f32 and node.is_carry for node in inputs)
 
 
-def _sums_with(node: Node) -> list[Node]:
-    """The users in which the value is a term, or is only copied or scaled."""
-    return [x for x in node.users if node.is_f32 and is_linear(x) and x.kind != "gather"]
+def _sums_of(terms: Iterable[Node]) -> set[Node]:
+    """The terms, and every value that is made from an f32 one by adding, copying or scaling."""
+
+    def users(node: Node) -> list[Node]:
+        return [x for x in node.users if node.is_f32 and is_linear(x) and x.kind != "gather"]
+
+    return set(reach(terms, users))
 
 
 def is_stack(node: Node) -> bool:

@@ -14,16 +14,14 @@ import numpy as np
 from stablehlo_passes.ir import Value, traits
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.precision import has_type
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.passes.mixed_precision.flow import (
-    BOUNDARIES,
-    PRODUCTS,
     SUMS_OVER_DEVICES,
     Flow,
     Node,
     downstream,
     number_in,
-    reach,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles, is_stack
@@ -45,7 +43,7 @@ class Stored(Enum):
 class Plan:
     rounded: dict[Node, Stored]
     values: list[Value]
-    """Those of the rounded nodes, and of the copies that take their type."""
+    """The values that get the narrow type: the rounded ones, and copies of them."""
     uses: dict[Use, None]
     """The operands that take the narrow type, in the order of the program."""
 
@@ -56,7 +54,7 @@ class Planner:
     roles: Roles
     dtype: DType
     products: Mapping[Node, bool]
-    """Those that get narrow operands, and for each whether the devices add up its results."""
+    """The products that get narrow operands, and whether devices add up each one's results."""
     unrounded: set[Node]
     f32_uses: set[Use]
     """Operands of those products that are rounded later."""
@@ -152,7 +150,7 @@ class Planner:
 
     def _carried_streams(self) -> Iterator[Node]:
         for node in self.flow.nodes:
-            if node.kind == "while" and not node.is_invariant and not is_stack(node):
+            if node.is_carry and not is_stack(node):
                 is_stream = self.roles.is_activation(node) and node in self.roles.before_products
                 if is_stream and node not in self.unrounded and node.may_change_type:
                     yield node
@@ -168,7 +166,7 @@ class Planner:
                     yield use
 
     def _only_read_rounded(self, narrow: set[Node]) -> set[Node]:
-        """So a weight is converted before a loop that reads it, and not in each iteration."""
+        """Copies that are only read rounded. Narrowing them converts a weight outside its loop."""
         rounding = set(self._uses_in(narrow))
         copies = {node for node in self.flow.nodes if node.uses and self._is_copy(node)} - narrow
         readers = {use: node for node in copies for use in node.operands}
@@ -189,8 +187,7 @@ class Planner:
         copies = {node for node in self.flow.nodes if self._is_copy(node)} - narrow
         found = _largest_subset(copies, is_rounded, lambda node: node.users)
         # Of the constants' copies, only those that meet a rounded value.
-        from_rounded = reach(narrow, lambda node: (x for x in node.users if x in found))
-        return from_rounded - narrow
+        return downstream(narrow, found.__contains__) - narrow
 
     def _is_exact(self, node: Node) -> bool:
         """Whether it is widened from the narrow type, or a constant that this type has."""

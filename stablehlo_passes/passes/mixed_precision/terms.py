@@ -3,17 +3,11 @@
 Each walk ends after a few dozen nodes, so that one for every sum of a module takes linear time.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from stablehlo_passes.ir import traits
-from stablehlo_passes.passes.mixed_precision.flow import (
-    BOUNDARIES,
-    PRODUCTS,
-    SUMS,
-    Node,
-    number_in,
-    squared_by,
-)
+from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
+from stablehlo_passes.passes.mixed_precision.flow import SUMS, Node, number_in, squared_by
 from stablehlo_passes.passes.mixed_precision.roles import Roles
 
 Signed = tuple[Node, int]
@@ -29,7 +23,7 @@ def sides_of(total: Node) -> tuple[Signed, Signed]:
 
 
 def plain_terms(side: Signed) -> list[Signed]:
-    """What is left when sums, copies and scalar factors are undone."""
+    """The terms that remain when sums, copies and scalar factors are taken apart."""
 
     def step(node: Node) -> list[Signed]:
         if node.kind in SUMS:
@@ -62,7 +56,7 @@ class LinearMaps:
         self._of_factors: dict[tuple[Node, bool], dict[Node, int]] = {}
 
     def behind_side(self, side: Signed) -> dict[Node, int]:
-        """All in which a side of a sum is linear.
+        """The values in which one side of a sum is linear.
 
         Sums and branches are entered only until a product. Those behind it belong to other layers.
         """
@@ -82,7 +76,7 @@ class LinearMaps:
         return _walk(products, step_behind_products) | near
 
     def behind_factor(self, factor: Node, is_squared: bool) -> dict[Node, int]:
-        """All in which a factor is linear. The square of a norm also leads to what it measures."""
+        """The values in which a factor is linear. A squared norm also leads to what it measures."""
 
         def step(node: Node) -> list[Signed]:
             if is_squared and (node.kind in ("abs", "sqrt") or squared_by(node)):
@@ -120,15 +114,9 @@ def _copied(node: Node) -> list[Signed]:
 
 
 def _scaled(node: Node, is_scale: Callable[[Node], bool]) -> list[Signed]:
-    def pairs() -> Iterator[list[Node]]:
-        if node.kind in ("multiply", "divide"):
-            yield node.inputs
-        if node.kind == "multiply":
-            yield node.inputs[::-1]
-
-    return [
-        (x, -1 if (number_in(factor) or 0) < 0 else 1) for x, factor in pairs() if is_scale(factor)
-    ]
+    orders = {"multiply": [node.inputs, node.inputs[::-1]], "divide": [node.inputs]}
+    pairs = ((x, factor) for x, factor in orders.get(node.kind, ()) if is_scale(factor))
+    return [(x, -1 if (number_in(factor) or 0) < 0 else 1) for x, factor in pairs]
 
 
 def _walk(starts: Iterable[Signed], step: Callable[[Node], list[Signed]]) -> dict[Node, int]:

@@ -8,8 +8,8 @@ from stablehlo_passes.analysis.axes import Labelled, Layout
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.recognition.formulas.formula import Formula, labelled_like
-from stablehlo_passes.recognition.formulas.terms import symbol_for
 from stablehlo_passes.recognition.polynomials import Monomial, Polynomial, Symbol
+from stablehlo_passes.recognition.terms import symbol_for
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def lone_symbol(monomial: Monomial) -> Symbol | None:
 def _read_off(
     parameter: Symbol, multiplied: Polynomial, term: Polynomial, unbound: set[Symbol]
 ) -> Multiple | None:
-    """What multiplies in `term` a monomial that the parameter multiplies in the formula."""
+    """Reads the parameter off `term`, at a monomial that it multiplies in the formula."""
     usable = (
         (monomial, coefficient)
         for monomial, coefficient in multiplied.terms.items()

@@ -23,9 +23,8 @@ from stablehlo_passes.recognition.formulas.terms import FormulaTerms, tensors_in
 from stablehlo_passes.recognition.gradients import gradient
 from stablehlo_passes.recognition.placement import Placement
 from stablehlo_passes.recognition.polynomials import Polynomial
-from stablehlo_passes.recognition.rules import Rules
 from stablehlo_passes.recognition.sources import narrowest, widens
-from stablehlo_passes.recognition.terms import Traced
+from stablehlo_passes.recognition.terms import Rules, Traced
 from stablehlo_passes.recognition.trace import Trace
 
 GuessT = TypeVar("GuessT", bound=Guess)
@@ -60,14 +59,14 @@ class Match(Generic[GuessT]):
     statistics: list[SmallResult] = field(default_factory=list)
     parameter_gradients: list[SmallResult] = field(default_factory=list)
     cotangents: dict[Value, list[Multiple]] = field(default_factory=dict)
-    """Each is dx plus these tensors, which come from the other users of x."""
+    """Maps each value that holds dx to what the other users of x have added to it."""
     dead: set[Op] = field(default_factory=set)
     """The traced ops that nothing will use."""
     placement: Placement = field(default_factory=Placement)
 
     @property
     def dtype(self) -> DType:
-        """That of the parameters and the statistics."""
+        """The type of the parameters and the statistics."""
         is_wide = any(op.result.dtype == F64 for op in (self.guess.anchor, *self.dead))
         return F64 if is_wide else F32
 

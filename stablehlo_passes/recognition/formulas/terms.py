@@ -16,20 +16,14 @@ from stablehlo_passes.ir.types import BOOL
 from stablehlo_passes.recognition.formulas.clamps import Variance
 from stablehlo_passes.recognition.formulas.formula import Formula, Guess
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
-from stablehlo_passes.recognition.rules import Rules
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, widens
-from stablehlo_passes.recognition.terms import Terms, Traced
+from stablehlo_passes.recognition.terms import Rules, Terms, Traced, symbol_for
 
 _NOT_FINITE = Polynomial.of(Symbol("an infinity or a NaN", frozenset()))
 
 
-def symbol_for(x: Labelled) -> Polynomial:
-    """Stands for a tensor of the module that is not traced."""
-    return Polynomial.of(Symbol(x, frozenset(x.axes)))
-
-
 def tensors_in(term: Polynomial) -> set[Value]:
-    """Those that `symbol_for` put there."""
+    """The tensors whose `symbol_for` occurs in the term."""
     return {s.meaning.value for s in term.symbols if isinstance(s.meaning, Labelled)}
 
 

@@ -11,20 +11,20 @@ from stablehlo_passes.composites.attention import ops
 from stablehlo_passes.composites.attention.description import Attention, Gradients, Residuals
 from stablehlo_passes.composites.attention.roles import smallest
 from stablehlo_passes.ir.types import F32
-from stablehlo_passes.passes.raise_attention import hazards
-from stablehlo_passes.passes.raise_attention.chunks import Compute, Part, in_chunks
-from stablehlo_passes.passes.raise_attention.logits import Mask
-from stablehlo_passes.passes.raise_attention.masking import BiasForm
-from stablehlo_passes.passes.raise_attention.plan import Plan, Times
-from stablehlo_passes.passes.raise_attention.replay import Replay
-from stablehlo_passes.passes.raise_attention.rows import Rows
+from stablehlo_passes.passes.raise_attention.emitting import hazards
+from stablehlo_passes.passes.raise_attention.emitting.chunks import Compute, Part, in_chunks
+from stablehlo_passes.passes.raise_attention.emitting.plan import Plan, Times
+from stablehlo_passes.passes.raise_attention.emitting.replay import Replay
+from stablehlo_passes.passes.raise_attention.emitting.rows import Rows
+from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
+from stablehlo_passes.passes.raise_attention.tracing.steps import Mask
 
 
 class LogitGradient(NamedTuple):
     """The gradient of a bias or of a fill."""
 
     axes: Axes
-    """Those that are not summed over."""
+    """The axes that the gradient keeps. It is summed over the others."""
     passed: int
     """How many of the last masks and factors it has passed."""
     is_of_fill: bool
@@ -35,13 +35,13 @@ def forward(b: LabelledBuilder, plan: Plan, is_training: bool) -> list[Labelled]
     plan = _as_the_composite_takes_it(b, plan)
     rows = Rows(b, plan)
     if not is_training and _is_only_absorbed(plan):
-        attention = _attention(b, plan, rows, empty=None, blank=None)
+        attention = _attention(b, plan, rows, empty=None)
         bias = attention.bias
         bias = b.select(rows.unused, 0, bias) if bias and rows.unused else bias
         q = b.select(rows.absorbed, 0, attention.q)
         attention, irregular = dataclasses.replace(attention, q=q, bias=bias), None
     else:
-        attention = _attention(b, plan, rows, rows.not_ordinary, rows.not_ordinary)
+        attention = _attention(b, plan, rows, rows.not_ordinary)
         irregular = rows.irregular
     out, lse, doubt = ops.forward(b, attention, is_training, with_lse=plan.masking.rounds_its_bias)
 
@@ -72,7 +72,7 @@ def backward(
 
 
 def _as_the_composite_takes_it(b: LabelledBuilder, plan: Plan) -> Plan:
-    """So that the guard shares q, k and v with the kernel, and needs no copies in another order."""
+    """Arranges q, k and v as the kernel does, so that the guard needs no transposed copies."""
     a = plan.attention
     q, k, v = map(b.arranged, (a.q, a.k, a.v), (a.roles.q, a.roles.k, a.roles.v))
     return dataclasses.replace(plan, attention=dataclasses.replace(a, q=q, k=k, v=v))
@@ -107,7 +107,7 @@ def _guarded(
 def _rows_with_another_gradient(
     b: LabelledBuilder, plan: Plan, rows: Rows, d_out: Labelled, before_masks: bool
 ) -> Labelled | None:
-    """Such rows are mostly padding. With its cotangent of zero, it matters only if it is NaN."""
+    """Rows whose gradient the composite gets wrong. A zero cotangent is harmless, but for NaN."""
     passing = rows.passing_gradient(before_masks)
     if not rows.irregular and not passing:
         return None
@@ -123,8 +123,8 @@ def _composite_gradients(
     residuals: Residuals,
     others: Sequence[LogitGradient],
 ) -> tuple[Gradients, Labelled | None]:
-    """With the composite's doubt."""
-    attention = _attention(b, plan, rows, rows.not_ordinary, rows.not_ordinary)
+    """Emits the backward composite. Gives its gradients and its doubt."""
+    attention = _attention(b, plan, rows, rows.not_ordinary)
     of_biases = [gradient.axes for gradient in others if not gradient.is_of_fill]
     if of_biases and attention.bias:  # Its gradient must keep the axes that are wanted.
         factors = (step.tensor.axes for step in plan.steps if isinstance(step, Times))
@@ -151,13 +151,11 @@ def _is_only_absorbed(plan: Plan) -> bool:
     )
 
 
-def _attention(
-    b: LabelledBuilder, plan: Plan, rows: Rows, empty: Labelled | None, blank: Labelled | None
-) -> Attention:
+def _attention(b: LabelledBuilder, plan: Plan, rows: Rows, empty: Labelled | None) -> Attention:
     sink = plan.attention.sink
     if sink and plan.masking.bias is BiasForm.SHIFTED:
-        sink = b.subtract(sink, b.select(blank, 0, rows.peak) if blank else rows.peak)
-    return dataclasses.replace(plan.attention, bias=rows.bias(blank), sink=sink, empty=empty)
+        sink = b.subtract(sink, b.select(empty, 0, rows.peak) if empty else rows.peak)
+    return dataclasses.replace(plan.attention, bias=rows.bias(empty), sink=sink, empty=empty)
 
 
 def _listed(

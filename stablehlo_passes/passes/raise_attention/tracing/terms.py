@@ -8,16 +8,15 @@ from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Value
 from stablehlo_passes.ir.ops import Convert, Dot, Elementwise
 from stablehlo_passes.ir.types import BOOL, has_zero
-from stablehlo_passes.passes.raise_attention import formulas
-from stablehlo_passes.passes.raise_attention.exponentials import Exponentials
-from stablehlo_passes.passes.raise_attention.factors import Factors, Given
-from stablehlo_passes.passes.raise_attention.rules import RULES
-from stablehlo_passes.passes.raise_attention.safe_softmax import SafeSoftmax
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.exponentials import Exponentials
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors, Given
+from stablehlo_passes.passes.raise_attention.tracing.safe_softmax import SafeSoftmax
 from stablehlo_passes.recognition import products
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.polynomials import Polynomial, Symbol
 from stablehlo_passes.recognition.sources import TRACED_FLOATS, Sources
-from stablehlo_passes.recognition.terms import Terms
+from stablehlo_passes.recognition.terms import Rules, Terms, symbol_for
 
 VALUE_DEPTH = "value depth"
 
@@ -35,14 +34,14 @@ class ScoreTerms(Terms):
     splits_axes = True
 
     def __init__(
-        self, sources: Sources, pool: AxisPool, score_axes: Axes, safety: SafeSoftmax
+        self, rules: Rules, sources: Sources, pool: AxisPool, score_axes: Axes, safety: SafeSoftmax
     ) -> None:
-        super().__init__(RULES, sources.constants)
+        super().__init__(rules, sources.constants)
         self.sources, self.safety = sources, safety
         self.expressions = Expressions(sources.constants)
         self.exponentials = Exponentials()
         self.products: list[Dot] = []
-        """Those whose operands went into a term."""
+        """The matmuls whose operands went into a term."""
         self.deferred: set[Value] = set()
         self.has_second_shift = False
         """Whether the logits are shifted again, as in exp(x - (max + log(sum))).
@@ -88,7 +87,7 @@ class ScoreTerms(Terms):
         return term.reciprocal() or Polynomial.of(Symbol(("1 /", x), term.axes))
 
     def unknown(self, result: Labelled) -> Polynomial:
-        return opaque(result)
+        return symbol_for(result)
 
     def elementwise_layout(self, op: Op) -> Layout | None:
         traced = (x for x in op.operands if x in self.layouts and x.rank == op.result.rank)
@@ -121,10 +120,10 @@ class ScoreTerms(Terms):
                 self.products.append(op)
                 lhs, rhs, summed = products.label_operands(op, x.layout, self._pool, VALUE_DEPTH)
                 return (self.of_factor(lhs) * self.of_factor(rhs)).sum(summed)
-        return opaque(x) if is_deferred else self.given(x)
+        return symbol_for(x) if is_deferred else self.given(x)
 
     def _may_be_weight_gradient(self, op: Dot, x: Labelled) -> bool:
-        """As opposed to a dense layer that computes a factor."""
+        """Whether the matmul may be `d_out·vᵀ`, and not a dense layer that computes a factor."""
         is_batched = bool(op.dims.lhs_batch) or len(x.axes) == len(self._score_axes)
         return x.value.dtype in TRACED_FLOATS and (is_batched or x.value in self.deferred)
 
@@ -153,8 +152,3 @@ class ScoreTerms(Terms):
             return self.given(result)
         is_useful = term.is_zero or Factors.making_up(term) or formulas.operands_in(term)
         return term if is_useful else self.given(result)
-
-
-def opaque(x: Labelled) -> Polynomial:
-    """A symbol that equals nothing else."""
-    return Polynomial.of(Symbol(x, frozenset(x.axes)))

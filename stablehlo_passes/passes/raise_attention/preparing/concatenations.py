@@ -6,10 +6,9 @@ Each tensor that has the extra key, in the gradient too, becomes two: the part o
 the sink's column. A reduction over the keys combines the two, and a slice picks one.
 """
 
-import math
 from collections.abc import Iterable
 
-from stablehlo_passes.analysis import axes
+from stablehlo_passes.analysis.axes import kept_dims
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Op, Rewriter, TensorType, Value, sharding
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
@@ -26,8 +25,7 @@ from stablehlo_passes.ir.ops import (
     Transpose,
 )
 from stablehlo_passes.ir.ordering import in_block_order
-from stablehlo_passes.ir.types import is_float
-from stablehlo_passes.passes.raise_attention.logits import Path, paths_to
+from stablehlo_passes.passes.raise_attention.paths import Path, carriers, paths_to
 
 _COMBINERS = ("add", "maximum", "minimum", "and", "or")
 
@@ -67,15 +65,8 @@ def _appends_column(op: Op) -> bool:
 
 
 def _carriers(op: Op) -> list[Value]:
-    if not op.is_static:
-        return []
-    if _appends_column(op):
-        return [max(op.operands, key=lambda x: x.type.size)]
-    if axes.moves_data_only(op):
-        return [] if axes.repeats_data(op) else [op.operand]
-    if isinstance(op, Elementwise):
-        return [x for x in op.operands if is_float(x.dtype) and x.shape == op.result.shape]
-    return []
+    is_appended = op.is_static and _appends_column(op)
+    return [max(op.operands, key=lambda x: x.type.size)] if is_appended else carriers(op)
 
 
 class _Split:
@@ -110,7 +101,7 @@ class _Split:
             raise Declined("no softmax runs along the concatenated dimension")
 
     def _find_ops(self) -> set[Op]:
-        """Those that make or use a tensor with the extra key. Fills `key_dims`."""
+        """The ops that make or use a tensor with the extra key. Fills `key_dims`."""
         found: set[Op] = set()
         pending = list(self.key_dims)
         while pending:
@@ -204,27 +195,8 @@ def _same_dimension(op: Op, x: Value, dim: int) -> list[tuple[Value, int]]:
     if isinstance(op, Elementwise | ShardingConstraint):
         return [(y, dim) for y in (op.result, *op.operands) if y.rank]
     if x is op.result:
-        return [(op.operand, old) for old, new in _kept_dimensions(op) if new == dim]
-    return [(op.result, new) for old, new in _kept_dimensions(op) if old == dim]
-
-
-def _kept_dimensions(op: Op) -> list[tuple[int, int]]:
-    """Each dimension that passes through the op whole, in the operand and in the result."""
-    match op:
-        case Transpose():
-            return [(old, new) for new, old in enumerate(op.permutation)]
-        case Broadcast():
-            return [(old, new) for old, new in enumerate(op.dims) if op.operand.shape[old] > 1]
-        case Reduce():
-            kept = (dim for dim in range(op.operand.rank) if dim not in op.dims)
-            return [(old, new) for new, old in enumerate(kept)]
-        case Reshape():
-            before, after = (
-                {(math.prod(x.shape[:dim]), size): dim for dim, size in enumerate(x.shape)}
-                for x in (op.operand, op.result)
-            )
-            return [(dim, after[place]) for place, dim in before.items() if place in after]
-    return []
+        return [(op.operand, old) for old, new in kept_dims(op).items() if new == dim]
+    return [(op.result, new) for old, new in kept_dims(op).items() if old == dim]
 
 
 def _is_repeated(x: Value, dim: int) -> bool:

@@ -15,19 +15,21 @@ from stablehlo_passes.composites.attention.roles import Roles, smallest
 from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.ir.precision import Rounding
 from stablehlo_passes.ir.types import BF16, F16, F32, HALF_TYPES, DType, type_name
-from stablehlo_passes.passes.raise_attention import exits, reasons
-from stablehlo_passes.passes.raise_attention.assignment import assign_roles
-from stablehlo_passes.passes.raise_attention.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.factors import UNLESS_EMPTY, Factors
-from stablehlo_passes.passes.raise_attention.formulas import Sink, Softmax, Weighting
-from stablehlo_passes.passes.raise_attention.logits import Bias, Mask, Round, Step, Tanh
-from stablehlo_passes.passes.raise_attention.masking import (
+from stablehlo_passes.passes.raise_attention import reasons
+from stablehlo_passes.passes.raise_attention.matching.assignment import assign_roles
+from stablehlo_passes.passes.raise_attention.matching.masking import (
     BiasForm,
     MaskAnalysis,
     Masking,
     Surroundings,
 )
-from stablehlo_passes.passes.raise_attention.tracing import ScoreTrace
+from stablehlo_passes.passes.raise_attention.tracing import exits
+from stablehlo_passes.passes.raise_attention.tracing.diagnosis import nearby_walls
+from stablehlo_passes.passes.raise_attention.tracing.exits import Exit, Kind
+from stablehlo_passes.passes.raise_attention.tracing.factors import UNLESS_EMPTY, Factors
+from stablehlo_passes.passes.raise_attention.tracing.formulas import Sink, Softmax, Weighting
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask, Round, Step, Tanh
+from stablehlo_passes.passes.raise_attention.tracing.trace import ScoreTrace
 from stablehlo_passes.recognition.expressions import Expressions
 from stablehlo_passes.recognition.placement import Placement, sharded_axes
 from stablehlo_passes.recognition.polynomials import Symbol
@@ -38,7 +40,7 @@ Objections = Callable[[Form], Iterable[str]]
 
 
 class Scalings(NamedTuple):
-    """Where each factor of the scores and of the probabilities goes instead."""
+    """The factors of the scores and probabilities, by the tensor onto which they are moved."""
 
     q: Factors
     k: Factors
@@ -76,7 +78,7 @@ class Match:
 
 
 def gradient_layouts(roles: Roles) -> dict[Kind, Layout]:
-    """In the order in which the composite gives them."""
+    """The layout of each gradient, in the order of the composite's results."""
     return {Kind.D_Q: roles.q, Kind.D_K: roles.k, Kind.D_V: roles.v}
 
 
@@ -95,7 +97,7 @@ class Matcher:
         with self._noting_obstacle():
             found = self._match(shardings, objections)
         if self._trace.problems or not reasons.UNRECOGNIZED.isdisjoint(self._obstacles):
-            self._obstacles += map(reasons.perhaps_since, self._trace.nearby_walls)
+            self._obstacles += map(reasons.perhaps_since, nearby_walls(self._trace))
         decline_if_any(self._obstacles)
         assert found is not None
         return found
@@ -268,7 +270,7 @@ class Matcher:
     def _fitted(
         self, exit: Exit, roles: Roles, form: Form, scalings: Scalings, product_scale: float
     ) -> Exit:
-        """With its coefficient and its factors relative to the composite's results."""
+        """The exit, with its coefficient and factors made relative to the composite's results."""
         scale = form.options.scale
         match exit.kind:
             case Kind.D_SINK | Kind.D_FILL:
@@ -329,7 +331,7 @@ def _by_row_or_key(exit: Exit, roles: Roles, on_rows: Factors, on_keys: Factors)
 
 
 def _after_scaling_v(exit: Exit, scale: float) -> Exit:
-    """All that the composite gives is proportional to v, but for the gradient of v."""
+    """Every result of the composite is proportional to v, except the gradient of v."""
     if exit.kind is Kind.D_V or (exit.kind is Kind.D_WEIGHT_FACTOR and exit.is_by_key):
         return exit
     return dataclasses.replace(exit, coefficient=exit.coefficient / scale)

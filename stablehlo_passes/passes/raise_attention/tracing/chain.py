@@ -9,21 +9,23 @@ from collections.abc import Iterable
 
 from stablehlo_passes.analysis.axes import Axes, Labelled, Layout, elementwise_operands
 from stablehlo_passes.ir import Op, Value
-from stablehlo_passes.passes.raise_attention import formulas, reasons
-from stablehlo_passes.passes.raise_attention.factors import Factors
-from stablehlo_passes.passes.raise_attention.logits import (
+from stablehlo_passes.passes.raise_attention import reasons
+from stablehlo_passes.passes.raise_attention.paths import Path
+from stablehlo_passes.passes.raise_attention.tracing import formulas
+from stablehlo_passes.passes.raise_attention.tracing.factors import Factors
+from stablehlo_passes.passes.raise_attention.tracing.steps import (
     Bias,
     Mask,
     Multiply,
-    Path,
     Round,
     Scale,
     Step,
     Tanh,
 )
-from stablehlo_passes.passes.raise_attention.terms import ScoreTerms, opaque
+from stablehlo_passes.passes.raise_attention.tracing.terms import ScoreTerms
 from stablehlo_passes.recognition.polynomials import Polynomial
 from stablehlo_passes.recognition.sources import Sources, is_rounding
+from stablehlo_passes.recognition.terms import symbol_for
 
 
 class Chain:
@@ -31,7 +33,7 @@ class Chain:
 
     def __init__(self, path: Path, scores: Labelled, terms: ScoreTerms, sources: Sources) -> None:
         self.steps: list[Step] = [Round(scores.value.dtype)]
-        self.logits = opaque(scores)
+        self.logits = symbol_for(scores)
         """The term after the last step."""
         self.weights: Polynomial | None = None
         """The term of the exponential, once it is reached."""
@@ -80,7 +82,7 @@ class Chain:
 
     @property
     def suffixes_from_fills(self) -> list[tuple[Step, ...]]:
-        """The same for each fill that is a tensor. Its gradient passes where no score's does."""
+        """`suffixes` for each fill that is a tensor. Its gradient passes at masked scores."""
         return [
             (dataclasses.replace(first, keeps=not first.keeps), *rest)
             for first, *rest in self.suffixes[:-1]
@@ -88,7 +90,7 @@ class Chain:
         ]
 
     def slope(self, steps: Iterable[Step]) -> Polynomial:
-        """What a gradient is multiplied by as it passes them, up to a constant."""
+        """The factor that those steps put on a gradient, up to a constant."""
         slope = Polynomial.number(1)
         for step in steps:
             match step:
@@ -97,7 +99,7 @@ class Chain:
                 case Multiply(factors):
                     slope *= factors.term
                 case Tanh(result):
-                    slope -= slope * opaque(result) * opaque(result)
+                    slope -= slope * symbol_for(result) * symbol_for(result)
         return slope
 
     def shift_varies_along(self, keys: Axes) -> bool:
@@ -117,7 +119,7 @@ class Chain:
                 self._scale(math.log(2))
         elif not self._take(op, x, result):
             problems.append(reasons.unknown_step(op))
-            self.logits, self.shift = opaque(result), None
+            self.logits, self.shift = symbol_for(result), None
         return self.weights or self.logits + (self.shift or Polynomial())
 
     def _take(self, op: Op, x: Value, result: Labelled) -> bool:
@@ -178,7 +180,7 @@ class Chain:
 
     def _append(self, step: Bias | Mask | Tanh, result: Labelled) -> bool:
         self.steps.append(step)
-        self.logits = opaque(result)
+        self.logits = symbol_for(result)
         return self.shift is None
 
     def _has(self, *kinds: type[Step]) -> bool:

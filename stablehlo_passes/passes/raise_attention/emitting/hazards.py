@@ -6,16 +6,16 @@ from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention.doubts import scores_may_reach
 from stablehlo_passes.ir.types import BF16, F32, HALF_TYPES, I32
-from stablehlo_passes.passes.raise_attention.logits import Round
-from stablehlo_passes.passes.raise_attention.plan import Plan
-from stablehlo_passes.passes.raise_attention.replay import Replay
+from stablehlo_passes.passes.raise_attention.emitting.plan import Plan
+from stablehlo_passes.passes.raise_attention.emitting.replay import Replay
+from stablehlo_passes.passes.raise_attention.tracing.steps import Round
 
 _SAFE_SHARE_OF_A_FILL = 0.45
 """Two scores of this size and opposite signs still differ by far less than the fill."""
 _HARMLESS_IN_BF16, _HARMLESS_IN_F16 = 12.0, 32.0
 """Rounding a bias of this size changes a weight by about 2% in bf16, and 0.5% in f16."""
 _ROWS_FOR_A_PROBE, _MOST_PROBES = 128, 8
-"""So the probes cost about 1% of the unfused attention."""
+"""With these limits, the probed rows cost about 1% of the unfused attention."""
 
 
 def scores_outweigh_a_fill(b: LabelledBuilder, plan: Plan) -> Labelled | None:
