@@ -5,6 +5,7 @@ in `analysis/pricing/` are set from this table. Run it while nothing else does.
 """
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -51,17 +52,17 @@ SHAPES = [
 ]
 
 
-def program(shape: Shape) -> tuple[object, list[np.ndarray]]:
+def program(shape: Shape) -> tuple[Callable[..., jax.Array], list[np.ndarray]]:
     space = "DHW"[-shape.rank :]
     image, kernel = (f"NC{space}", f"OI{space}") if shape.in_loop else (f"N{space}C", f"{space}IO")
     sizes = {"N": 1, "C": shape.inputs, "O": shape.outputs, "I": shape.inputs // shape.groups}
 
-    def convolve(x, w):
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
         return jax.lax.conv_general_dilated(
             x, w, (1,) * shape.rank, "SAME", None, None, (image, kernel, image), shape.groups
         )
 
-    def in_loop(xs, w):
+    def in_loop(xs: jax.Array, w: jax.Array) -> jax.Array:
         return jax.lax.map(lambda x: convolve(x, w), xs)
 
     x = np.ones([TURNS] * shape.in_loop + [sizes.get(n, shape.size) for n in image], shape.dtype)
@@ -69,7 +70,7 @@ def program(shape: Shape) -> tuple[object, list[np.ndarray]]:
     return in_loop if shape.in_loop else convolve, [x, w]
 
 
-def measured(function, arguments) -> float:
+def measured(function: Callable[..., jax.Array], arguments: list[np.ndarray]) -> float:
     arguments, times = jax.device_put(arguments), []
     function(*arguments).block_until_ready()
     while sum(times) < SECONDS or len(times) < 3:

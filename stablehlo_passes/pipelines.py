@@ -174,7 +174,8 @@ def run_pipeline(
 
     `max_rewrites` counts entries of the report. A clean-up that reports totals runs to its end.
     """
-    report, steps = Report(pipeline, str(target)), parse(pipeline, target)
+    report = Report(pipeline, str(target), is_target_assumed=target.is_assumed)
+    steps = parse(pipeline, target)
     required = {*required, *(step.lowers or "" for step in steps if step.name in required)}
     for step in steps:
         budget = math.inf if max_rewrites is None else max_rewrites - len(report.rewrites())

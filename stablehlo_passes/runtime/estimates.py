@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stablehlo_passes.analysis.cost import CostModel, Price, total
 from stablehlo_passes.analysis.dataflow import Dataflow
+from stablehlo_passes.analysis.pricing.fusion import is_fusible
 from stablehlo_passes.analysis.pricing.libraries import arithmetic_seconds
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
@@ -147,4 +148,5 @@ def _hot_spots(prices: Sequence[Price]) -> list[HotSpot]:
 
 def _described(op: Op) -> str:
     kind = op.target if isinstance(op, CustomCall) else _KINDS.get(op.short_name, op.short_name)
+    kind = "elementwise ops" if is_fusible(op) else kind
     return f"{kind} giving {op.result.type}" if op.results and op.result.is_static else kind

@@ -1,5 +1,6 @@
 """`rewrite`: a module in, a rewritten module and a report out."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +35,8 @@ class Rewritten:
         if self._loaded.exported is None:
             raise InputError("`exported` is there only when `rewrite` was given an Exported")
         pipeline, target = self.report.pipeline, self.report.target
+        if self.report.is_target_assumed:  # It must not pass for a stated one.
+            target = re.sub(r":sm_\d+", "", target)
         return self._loaded.to_exported(lambda vjp: rewrite(vjp, pipeline, target=target).exported)
 
 

@@ -79,6 +79,8 @@ class Findings:
     """The time spent in each pass."""
     program: str | None = None
     """Under `enable`, JAX's name for the program, such as `jit(train_step)`."""
+    is_target_assumed: bool = False
+    """Whether the GPU's capability is a guess, since none was stated and the machine has no GPU."""
     summary: list[str] = field(default_factory=list)
     """A phrase for each pass that has changed more than the program's spelling."""
     estimated_speed_up: float | None = None

@@ -53,8 +53,9 @@ def _lists(report: Findings) -> Iterator[tuple[str, list[str]]]:
 
 
 def _title(report: Findings) -> str:
+    assumed = " (assumed)" * report.is_target_assumed
     subject = f"{report.program}: " if report.program else ""
-    return f"{subject}pipeline '{report.pipeline}' for {report.target}"
+    return f"{subject}pipeline '{report.pipeline}' for {report.target}{assumed}"
 
 
 def _lines_of(row: Row) -> Iterator[str]:

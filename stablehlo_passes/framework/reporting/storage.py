@@ -13,7 +13,15 @@ from stablehlo_passes.ir.locations import Layer
 
 FORMAT_VERSION = 4
 
-_OF_A_REPORT = ("pipeline", "target", "program", "summary", "estimated_speed_up", "seconds")
+_OF_A_REPORT = (
+    "pipeline",
+    "target",
+    "is_target_assumed",
+    "program",
+    "summary",
+    "estimated_speed_up",
+    "seconds",
+)
 _OF_AN_ENTRY = ("outcome", "message", "exact", "count", "lowers_precision", "is_clean_up")
 _OF_A_REMARK = ("remedy", "remedy_seconds")
 _CLEAN_UPS = ("simplify", "fold-constants")

@@ -152,7 +152,7 @@ def _sliced_from(value: Value, shape: Dims) -> Value | None:
 
 
 def _is_cheap_to_pad(value: Value, depth: int = _MAX_FILLER_DEPTH) -> bool:
-    """Whether it is computed from broadcasts alone, as one-hot labels are, and so is never stored."""
+    """Whether it is computed from broadcasts alone, as one-hot labels are, and so not stored."""
     op = sharding.unconstrained(value).producer
     if value.rank == 0 or op is None or not op.is_static or op.wall:
         return value.rank == 0

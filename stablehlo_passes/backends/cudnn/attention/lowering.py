@@ -23,7 +23,7 @@ from stablehlo_passes.ir.ops import Composite, Dot, called_function
 from stablehlo_passes.ir.precision import Rounding
 
 _SHORTEST_PRICED = 16
-"""With fewer queries, as in decoding, the kernel leaves most cores idle, and its time is unknown."""
+"""With fewer queries, as in decoding, the kernel leaves most cores idle. Its time is unknown."""
 
 
 class AttentionOnCudnn(Lowering[Form], kind="attention"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from stablehlo_passes.backends.cudnn import versions
 from stablehlo_passes.composites.attention.description import Form, Options
 from stablehlo_passes.composites.attention.roles import Sizes
+from stablehlo_passes.errors import Reason
 from stablehlo_passes.framework.target import NO_TF32, Target, allows_tf32, spelled
 from stablehlo_passes.ir.types import F32, HALF_TYPES, type_name
 
@@ -45,9 +46,10 @@ def obstacles(form: Form, target: Target) -> Iterator[str]:
             + where * (form.is_training and capability != _HOPPER)
         )
     elif depth > NARROW_HEAD and form.is_training and target.is_assumed:
-        yield (
-            f"only some GPUs have the gradient for heads of {depth}, and this machine has none to "
-            f"go by: name one in the target, as in cuda:sm_{_HOPPER}"
+        yield Reason(
+            f"only some GPUs have the gradient for heads of {depth}, and with no GPU on this "
+            f"machine, sm_{capability} is only assumed",
+            remedy='state the GPU that will run the module, with target="cuda:sm_NN"',
         )
     if sizes.keys == 1 or (form.is_training and sizes.queries == 1):
         yield "cuDNN attention needs two keys or more, and for a gradient two queries"

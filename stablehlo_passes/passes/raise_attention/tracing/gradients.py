@@ -25,7 +25,7 @@ def of_logits_or_sink(trace: ScoreTrace, x: Labelled, term: Polynomial) -> Exit 
     if found := softmax.as_logit_gradient(term, value_depth, [*map(trace.chain.slope, suffixes)]):
         assert softmax.v
         trace.value_depth = value_depth
-        trace.resembles_attention |= not trace.mixes_experts(softmax.v)
+        trace.resembles_attention |= not trace.is_router(softmax.v)
         ratio, passed = found[0], suffixes[found[1]]
         return Exit(Kind.D_FILL if passed in of_fills else Kind.D_BIAS, x, ratio, passed=passed)
     summed = axes.without(trace.scores.axes, x.axes + softmax.keys)

@@ -2,9 +2,10 @@
 
 from stablehlo_passes.analysis import axes
 from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled
-from stablehlo_passes.ir import Op, Value, walls
+from stablehlo_passes.ir import Op, Value, traits, walls
 from stablehlo_passes.ir.ops import Reduce
 from stablehlo_passes.ir.types import holds
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.raise_attention.paths import Path
 from stablehlo_passes.passes.raise_attention.tracing import formulas
 from stablehlo_passes.passes.raise_attention.tracing.chain import Chain
@@ -50,10 +51,20 @@ class ScoreTrace:
         """The reasons of the walls among the ops that a fused kernel would replace."""
         return walls.reasons([*self.replaced, *self.terms.products])
 
-    def mixes_experts(self, values: Labelled) -> bool:
-        """Whether it is a mixture of experts, where rows share the keys but not the values."""
+    def is_router(self, values: Labelled) -> bool:
+        """Whether the softmax weighs experts, and not values that all rows share.
+
+        Either each row has values of its own. Or the probabilities have gone elsewhere, as into a
+        top-k, and what looks like values is an operand of the first matmul again, in its gradient.
+        """
         has_own = [set(self.scores.axes) <= set(x.axes) for x in (values, self.lhs, self.rhs)]
-        return has_own == [True, False, False]
+        given = [
+            source_of(x.value, (*traits.VIEWS, "convert")) for x in (values, self.lhs, self.rhs)
+        ]
+        has_heads = any(x in self.lhs.axes and x in self.rhs.axes for x in self.scores.axes)
+        return has_own == [True, False, False] or (
+            bool(self.problems) and given[0] in given[1:] and not has_heads
+        )
 
     def value_depth_of(self, tensors: list[Labelled]) -> Axes:
         if self.value_depth is not None:

@@ -173,7 +173,7 @@ class _Tracer(Trace[ScoreTerms]):
         if not axes.without(other.axes, x.axes) and (not summed or len(other.axes) == len(x.axes)):
             self.arrive(result, (term * self.terms.of(other)).sum(summed))
             return
-        trace.resembles_attention |= bool(summed) and not trace.mixes_experts(other)
+        trace.resembles_attention |= bool(summed) and not trace.is_router(other)
         product = (term * self.terms.of_factor(other)).sum(summed)
         if self._exit_at(result, product):
             return
