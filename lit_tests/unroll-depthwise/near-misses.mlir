@@ -63,7 +63,7 @@ func.func @after_silu(%x: tensor<32768x8x512xf32>, %w: tensor<4x1x512xf32>) -> t
 // -----
 
 func.func @training(%x: tensor<32768x8x512xf32>, %w: tensor<2x1x512xf32>) -> tensor<2x1x512xf32> {
-  // expected-remark @below {{it would not pay}}
+  // expected-remark @below {{the filter's gradient needs the input stored too}}
   %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
       {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
       : (tensor<32768x8x512xf32>, tensor<2x1x512xf32>) -> tensor<32768x7x512xf32>

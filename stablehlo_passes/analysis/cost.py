@@ -33,12 +33,12 @@ from stablehlo_passes.ir.ops import (
 from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.ir.walks import reach
 
-DOUBT = 0.1
-"""A rewrite pays if the kernels that it removes take this much longer than those that it adds."""
 UNKNOWN_TURNS = 32
 """Assumed for a loop whose length depends on its data."""
-_NEIGHBOURS = 48
+_NEIGHBOURS = 96
 """How many ops around a rewrite are priced with it, since XLA may fuse them with the new ones."""
+_SMALLER = 64
+"""The search for those ends at a value this many times smaller than the rewrite's largest."""
 _LONGEST_FUSED_ROW = 1 << 14
 _NO_WORK = ("constant", "optimization_barrier", "tuple", "get_tuple_element", "create_token")
 _LAYOUT_ONLY = ALIASES | {"transpose", "reverse"}
@@ -61,20 +61,22 @@ class Change(NamedTuple):
 
     removed: float
     added: float
+    doubt: float = 0
+    """How far the difference between the two may be off."""
 
     @property
     def pays(self) -> bool:
-        return self.removed > (1 + DOUBT) * self.added
+        return self.removed - self.added > self.doubt
 
     @property
     def breaks_even(self) -> bool:
-        return self.added <= (1 + DOUBT) * self.removed
+        return self.added - self.removed <= self.doubt / 2
 
     def plus(self, other: "Change") -> "Change":
-        return Change(self.removed + other.removed, self.added + other.added)
+        return Change(self.removed + other.removed, self.added + other.added, self.doubt)
 
     def __str__(self) -> str:
-        old, new = (f"{seconds * 1e6:,.1f} us" for seconds in self)
+        old, new = (f"{seconds * 1e6:,.1f} us" for seconds in (self.removed, self.added))
         return f"by the cost model, {new} of kernels would replace {old}"
 
 
@@ -113,20 +115,21 @@ class CostModel:
         """
         built, self._fixed = dict.fromkeys(op for op in built if not op.is_erased), fixed
         dying = walls.dying(replacements, built)
-        before: Counter[float] = Counter()
+        before, launch = Counter[float](), 0.0
         for block in dict.fromkeys(x.block for x in replacements if x.producer not in built):
             changed = [op for op in (*dying, *built) if op.block == block]
             readers = (op for x in replacements for op in x.users if op.block == block)
             ops = self._with_neighbours([*changed, *readers], block)
             old, turns = [op for op in ops if op not in built], self._turns_of(block)
-            inside = {*ops, *built}
+            inside, launch = {*ops, *built}, turns * self.rates.launch_seconds
             outputs = [x for op in old for x in op.results if not inside.issuperset(x.users)]
             before.update(turns * each.seconds for each in self._of_part(old, outputs, {}))
             after = self._of_part(ops, outputs, replacements)
             before.subtract(turns * each.seconds for each in after)
         self._fixed = ()
         # A kernel that is there both before and after is in no doubt, and so is left out.
-        return Change(sum((+before).elements()), sum((-before).elements()))
+        removed, added = sum((+before).elements()), sum((-before).elements())
+        return Change(removed, added, self.rates.doubt * added + launch / 2)
 
     def spent_after(self, op: Op) -> float:
         """The time of XLA's own kernels on the op's result, and on what is as large behind it."""
@@ -150,16 +153,23 @@ class CostModel:
         return self._sizes[value]
 
     def _with_neighbours(self, ops: Sequence[Op], block: Block) -> list[Op]:
+        """With what XLA may fuse with them, up to and including the next library calls."""
+
+        def is_large(x: Value) -> bool:
+            return _SMALLER * self.bytes_of(x) >= largest
+
         def neighbours(op: Op) -> Iterator[Op]:
             if op in given or fusion.is_generated_by_xla(op):
                 # The readers of a constant or a broadcast are all over the model.
                 operands = op.operands
                 is_shared = not operands or isinstance(op, Broadcast)
-                users = () if is_shared else (user for x in op.results for user in x.users)
-                nearby = (*(x.producer for x in operands), *users)
+                read = () if is_shared else filter(is_large, op.results)
+                made = operands if op in given else filter(is_large, operands)
+                nearby = (*(x.producer for x in made), *(user for x in read for user in x.users))
                 yield from (x for x in nearby if x and x.block == block and not _has_body(x))
 
         given = set(ops)
+        largest = max((self.bytes_of(x) for op in ops for x in op.results), default=0)
         found = reach(ops, neighbours, len(given) + _NEIGHBOURS)
         return [op for op in found if op.results]
 
@@ -332,7 +342,7 @@ def _must_finish_first(kernel: Kernel) -> bool:
 def _can_transpose(kernel: Kernel) -> bool:
     """Whether it does some work anyway, and so can write its result in any layout."""
     names = {x.short_name for x in (kernel.root, *kernel.fused)}
-    return not names <= ALIASES and names.isdisjoint(fusion.IN_PLACE)
+    return fusion.is_fusible(kernel.root) and not names <= ALIASES
 
 
 def _transposed_by_xla(op: Op, operands: Sequence[Value]) -> Iterator[Value]:

@@ -22,6 +22,7 @@ from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.ops import Convolution
+from stablehlo_passes.ir.sharding import final_uses
 from stablehlo_passes.ir.types import F32, F64, HALF_TYPES
 
 _MOST_TAPS = 128
@@ -46,6 +47,9 @@ class UnrollDepthwise(Rule[Convolution]):
     def rewrite(self, op: Convolution, context: PassContext) -> Rewrite:
         b = context.rewriter
         _require_support(op, context.shardings)
+        if self.only_profitable and context.target.is_cuda and _has_filter_gradient(op):
+            text = "the filter's gradient needs the input stored too, which would take more memory"
+            raise Declined(Reason(text, Cause.NO_GAIN))
         needs_guard = cpu_borders.needs_guard(op, context)
         result = _unrolled(op, b, context.target)
         if needs_guard:
@@ -66,6 +70,12 @@ def _require_support(conv: Convolution, shardings: Shardings) -> None:
     images = (conv.lhs, conv.dims.input_spatial), (conv.result, conv.dims.output_spatial)
     if any(shardings.splits(*image) for image in images):
         raise Declined("shifting a sharded image would add communication")
+
+
+def _has_filter_gradient(conv: Convolution) -> bool:
+    """It reads the input of the forward convolution, and that of the input's gradient too."""
+    users = (use.op for use in final_uses(conv.lhs))
+    return any(isinstance(op, Convolution) and op.batch_groups > 1 for op in users)
 
 
 def _unrolled(conv: Convolution, b: Builder, target: Target) -> Value:

@@ -25,11 +25,11 @@ _SLOW_FUNCTIONS = """
     power remainder rsqrt sine sqrt tan tanh
 """
 _INSTRUCTIONS = {
-    **dict.fromkeys(_SLOW_FUNCTIONS.split(), 8),
-    **dict.fromkeys(("concatenate", "gather", "pad"), 4),  # For their indices and bounds.
+    **dict.fromkeys(_SLOW_FUNCTIONS.split(), 5),
+    **dict.fromkeys(("concatenate", "gather", "pad"), 6),  # For their indices and bounds.
     **dict.fromkeys((*ALIASES, "transpose"), 0),
 }
-"""For each element. Any other op takes one, or twice a slow function's if it is from CHLO."""
+"""For each element. Any other op takes one, or three times a slow function's if it is from CHLO."""
 _MOST_COPIES, _MOST_SOURCES = 8, 8
 """These keep the work linear in the number of ops."""
 
@@ -157,7 +157,7 @@ def _instructions(op: Op, operands: Sequence[Value]) -> int:
     if op.short_name in _INSTRUCTIONS:
         return _INSTRUCTIONS[op.short_name]
     if op.name.startswith("chlo.") and op.name != "chlo.square":
-        return 2 * _INSTRUCTIONS["tanh"]
+        return 3 * _INSTRUCTIONS["tanh"]
     # Integers have half the units, and half precision is converted for each op.
     dtype = operands[-1].element_type
     return 1 if dtype is not None and is_float(dtype) and dtype.itemsize >= 4 else 2

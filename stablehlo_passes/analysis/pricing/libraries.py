@@ -24,9 +24,8 @@ _CONVOLUTION = 3 / 4
 """Of a matmul's rate, since it must also gather each pixel's neighbours."""
 _TILE_BYTES = 128
 """A convolution sums over this much of each pixel at once, also if it has fewer channels."""
-_ATTENTION = 2 / 3
-"""Of a matmul's rate, since the tensor cores wait for the softmax."""
-_WITH_BIAS = 1 / 2
+_SOFTMAX, _BIAS = 32, 48
+"""For each score, these take as long in cuDNN's attention as a head that is this much larger."""
 _SCORE_TILE = 64
 _SORT_PASSES = 8
 """A radix sort of 32 bits reads and writes everything four times."""
@@ -126,11 +125,11 @@ def _attention(call: CustomCall, rates: Rates) -> float:
     except (LookupError, TypeError, ValueError):  # XLA will refuse it, and say why.
         return 0
     scores = batch * heads * round_up(queries, _SCORE_TILE) * round_up(keys, _SCORE_TILE)
-    work: float = 2 * scores * q.shape[-1] * (5 if "Backward" in call.target else 2)
+    depth = q.shape[-1] + _SOFTMAX + _BIAS * ("Bias" in call.target)
+    work: float = 2 * scores * depth * (5 if "Backward" in call.target else 2)
     if "CAUSAL" in config.get("mask_type", ""):  # The tiles on the diagonal are computed whole.
         work *= min(1, 1 / 2 + _SCORE_TILE / max(keys, 1))
-    share = _ATTENTION * (_WITH_BIAS if "Bias" in call.target else 1)
-    return work / rates.matmul_rate(q.dtype, rates.has_tensor_cores_for(q.dtype)) / share
+    return work / rates.matmul_rate(q.dtype, rates.has_tensor_cores_for(q.dtype))
 
 
 def _is_aligned(length: int, dtype: DType) -> bool:

@@ -23,6 +23,8 @@ class Rates:
     source: str
     launch_seconds: float = 2.5e-6
     """What each kernel adds, however small it is. Assumed for every GPU."""
+    doubt: float = 0.25
+    """A rewrite pays if the kernels that it removes take this much longer than those it adds."""
     has_bf16: bool = True
     """Whether its tensor cores take bf16 and TF32, and not only f16."""
 
@@ -60,7 +62,7 @@ GPUS = {
     120: Rates("RTX PRO 6000", 1792, 500, 125, 2.0, f"{_XLA}; tensor cores and f64 assumed"),
 }
 """By compute capability, one well-known GPU for each."""
-CPU = Rates("CPU", 25, 0, 0.22, 0.11, "measured on two cores of an AMD EPYC (Zen 4)", 1e-6)
+CPU = Rates("CPU", 25, 0, 0.22, 0.11, "measured on two cores of an AMD EPYC (Zen 4)", 1e-6, 0.1)
 
 
 def gpu_rates(capability: int) -> Rates:

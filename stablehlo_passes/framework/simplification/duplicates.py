@@ -4,11 +4,12 @@ MLIR's own pass also merges across regions. That makes a loop carry a broadcast 
 fused, and gives reducers outside values, which XLA can't import.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from stablehlo_passes.ir import Block, Op, Value
 from stablehlo_passes.ir.effects import is_pure
-from stablehlo_passes.ir.ops import Barrier
+from stablehlo_passes.ir.ops import Barrier, Reduce
 
 
 class Duplicates:
@@ -45,7 +46,23 @@ class Duplicates:
         return earlier
 
 
-def _fingerprint(op: Op, numbers: dict[Value, int]) -> Hashable:
+def repeated_values(ops: Iterable[Op]) -> dict[Value, Value]:
+    """Each result that repeats an earlier one of these ops, with that one. Nothing is changed."""
+    same: dict[Value, Any] = {}
+    seen: dict[Hashable, Op] = {}
+    for op in ops:
+        if (
+            op.results
+            and (not op.has_regions or isinstance(op, Reduce))
+            and not isinstance(op, Barrier)
+        ):
+            numbers = {x: same[x] for x in op.operands if x in same}
+            if (earlier := seen.setdefault((op.block, _fingerprint(op, numbers)), op)) is not op:
+                same.update(zip(op.results, earlier.results, strict=True))
+    return same
+
+
+def _fingerprint(op: Op, numbers: dict[Value, Any]) -> Hashable:
     """Values defined inside a region are numbered; those from outside stand for themselves."""
     return (
         op.name,

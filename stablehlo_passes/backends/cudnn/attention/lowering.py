@@ -15,6 +15,7 @@ from stablehlo_passes.composites.attention.description import Form
 from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
 from stablehlo_passes.framework.lowering import Lowering
 from stablehlo_passes.framework.passes import PassContext
+from stablehlo_passes.framework.simplification.duplicates import repeated_values
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.ir.attributes import symbol
@@ -65,7 +66,10 @@ class AttentionOnCudnn(Lowering[Form], kind="attention"):
                 rewriter.insert_before(op)
                 results = _lowered(rewriter, op, context.target, itertools.count(1))
                 lowered.update(zip(op.results, results, strict=True))
-            context.require_gain(lowered)
+            # The backward pass prepares q, k and v as the forward pass did, which XLA does once.
+            blocks = {op.block for op in composites}
+            shared = (op for op in rewriter.created if op.block in blocks)
+            context.require_gain(lowered | repeated_values(shared))
 
     def composites(self) -> list[Composite]:
         return self._composites
