@@ -26,19 +26,14 @@ def without(name: str, target: str = "cuda") -> str:
 
 def forcing(name: str, **options: object) -> str:
     """With further options for the pass. One that `default` lacks comes last."""
-    steps = [
-        _without_thresholds(step, options) if step.name == name else step for step in _default()
-    ]
+    steps = [_forced(step, options) if step.name == name else step for step in _default()]
     if name not in (step.name for step in steps):
         steps += pipelines.with_lowerings(pipelines.pass_named(name)())
     return ",".join(map(str, steps))
 
 
-def _without_thresholds(step: Pass, options: dict[str, object]) -> Pass:
-    names = [field.name for field in dataclasses.fields(step)]
-    changes = {name: 0 for name in names if name.startswith("min_")}
-    if "only_profitable" in names:
-        changes["only_profitable"] = False
+def _forced(step: Pass, options: dict[str, object]) -> Pass:
+    changes = {"only_profitable": False} if hasattr(step, "only_profitable") else {}
     return dataclasses.replace(step, **changes, **options)
 
 

@@ -62,3 +62,11 @@ def fake_passes(monkeypatch):
         monkeypatch.setitem(PASSES, cls.name, cls)
     Record.recorded.clear()
     return Record
+
+
+@pytest.fixture
+def every_rewrite_pays(monkeypatch):
+    """For tests of what `default` makes of programs that are too small to gain."""
+    from stablehlo_passes.framework.passes import PassContext
+
+    monkeypatch.setattr(PassContext, "require_gain", lambda *_: None)

@@ -149,10 +149,23 @@ def test_a_report_of_version_3():
     [entry] = report.entries
     assert (report.program, entry.source.file) == ("jit(train_step)", "train.py")
     assert (entry.place, entry.layer.scope) == ("models/gpt.py:40", "GPT/head")
-    assert report.verdict.startswith("Should run faster: 1 product padded for tensor cores. What")
+    assert "1 rewrite by pad-for-tensor-cores. What would help most: pipeline=" in report.verdict
+    assert report.estimated_speed_up is None
+
+
+def test_a_report_of_version_4():
+    text = (STORED / "report_4.json").read_text()
+    report = shp.Report.from_json(text)
+    assert report.verdict.startswith("About 1.4x faster (estimated): 1 product padded")
+    assert (report.hot_spots[0].place, report.declines()[0].cause) == ("train.py:12", "no-gain")
+    assert json.loads(report.to_json()) == json.loads(text)
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-def test_a_report_is_written_in_the_first_version_that_holds_it(version):
-    text = (STORED / f"report_{version}.json").read_text()
-    assert json.loads(shp.Report.from_json(text).to_json()) == json.loads(text)
+def test_an_older_report_loses_nothing_when_it_is_written_again(version):
+    old = json.loads((STORED / f"report_{version}.json").read_text())
+    new = json.loads(shp.Report.from_json(json.dumps(old)).to_json())
+    assert (old.pop("version"), new["version"]) == (version, 4)
+    for before, after in zip(old.pop("entries"), new["entries"], strict=True):
+        assert before.items() <= after.items()
+    assert old.items() <= new.items()

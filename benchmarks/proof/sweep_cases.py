@@ -1,4 +1,4 @@
-"""Small programs on both sides of each threshold by which `default` decides what pays."""
+"""Small programs on both sides of each point at which the cost model finds that a rewrite pays."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -66,9 +66,9 @@ def _attention_cases() -> _Labelled:
 
 
 def _padding_cases() -> _Labelled:
-    for rows in (256, 1024, 4096):  # Across the least number of operations.
+    for rows in (256, 1024, 4096):
         yield f"bf16-{rows}x768x500", partial(_product, "bf16", rows, 500)
-    for rows in (32, 128, 512, 2048):  # Across the least operations for each copied byte.
+    for rows in (32, 128, 512, 2048):
         yield f"bf16-{rows}x768x50257", partial(_product, "bf16", rows, 50257)
     for rows in (512, 2048):  # In f32, no option makes the pass take what `default` leaves.
         yield f"f32-{rows}x768x50257", partial(_product, "f32", rows, 50257)
@@ -83,13 +83,13 @@ def _padding_cases() -> _Labelled:
 def _stem_cases() -> _Labelled:
     for dtype, batch in product(TYPES, (1, 4, 16, 64)):
         yield f"{dtype}-7x7-batch{batch}", partial(_conv, dtype, (batch, 224, 224, 3), 7, 2, 64)
-    for channels in (1, 3):  # Across the most growth in work.
+    for channels in (1, 3):
         shape = (64, 224, 224, channels)
         yield f"bf16-3x3-channels{channels}", partial(_conv, "bf16", shape, 3, 2, 64)
 
 
 def _folding_cases() -> _Labelled:
-    for batch in (8, 64, 128, 512):  # The result outgrows the weights at 94.
+    for batch in (8, 64, 128, 512):
         yield f"f32-batch{batch}", partial(_scaled_conv, batch)
 
 
@@ -99,7 +99,7 @@ def _batch_norm_cases() -> _Labelled:
 
 
 def _depthwise_cases() -> _Labelled:
-    for size, stride in product((3, 5, 7), (1, 2)):  # Across the most reads of each input.
+    for size, stride in product((3, 5, 7), (1, 2)):
         yield f"bf16-{size}x{size}-stride{stride}", partial(_depthwise, size, stride)
 
 
@@ -109,12 +109,12 @@ def _cross_entropy_cases() -> _Labelled:
 
 
 def _shared_operand_cases() -> _Labelled:
-    for rows in (256, 1024, 4096, 16384):  # Across the least number of operations.
+    for rows in (256, 1024, 4096, 16384):
         yield f"bf16-{rows}x768x768", partial(_three_products, rows)
 
 
 def _decoding_cases() -> _Labelled:
-    for batch in (2, 8, 16, 64):  # Across the least size of a cache.
+    for batch in (2, 8, 16, 64):
         yield f"bf16-batch{batch}-length1024", partial(_decoding, batch)
 
 

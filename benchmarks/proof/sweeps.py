@@ -40,6 +40,7 @@ _WHOLE_MODELS = [
     ("raise-cross-entropy", "llama-train-4x2048"),
     ("unroll-depthwise", "mobilenetv2-infer-256"),
     ("fold-gates", "efficientnetb0-infer-256"),
+    ("scatter-to-select", "llama-train-4x2048"),
     ("flatten-biases", "bert-infer-64x512"),
 ]
 """What these passes gain depends on the ops around theirs, so only a whole model shows it."""

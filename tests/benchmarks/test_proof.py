@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from benchmarks import figures, results_file, variations
-from benchmarks.proof import command, gpu_tests, models, plan, summary, sweep_cases, sweeps
+from benchmarks.proof import command, gpu_tests, models, plan, summary, sweeps
 from benchmarks.proof.folder import Folder
 from benchmarks.proof.items import Outcome, Result, lacking, stage_of
 from benchmarks.proof.memory import USABLE, Memory
@@ -98,13 +98,13 @@ def test_a_row_s_share_holds_the_memory_that_xla_assigns_it(name):
 
 
 @pytest.mark.parametrize("flags", ["", "--xla_gpu_enable_triton_gemm=false"])
-def test_each_pass_that_default_holds_to_a_threshold_has_a_sweep(monkeypatch, flags):
+def test_each_pass_that_asks_the_cost_model_has_a_sweep(monkeypatch, flags):
     monkeypatch.setenv("XLA_FLAGS", flags)
     default = pipelines.default(Target.parse("cuda"))
     as_it_is = ",".join(map(str, default))
     held = {step.name for step in default if variations.forcing(step.name) != as_it_is}
     assert "raise-attention" in held
-    assert held <= {case.pass_name for case in sweep_cases.cases()}
+    assert held <= {item.name.split("/")[1] for item in sweeps.items(tiny=True)}
 
 
 @pytest.mark.parametrize(

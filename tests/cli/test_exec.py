@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -79,7 +80,9 @@ def test_a_script_may_configure_jax_move_and_fail(run, tmp_path):
     failure, _, summary = err.partition("stablehlo-passes: JAX compiled")
     assert (status, out) == (1, "") and failure.endswith("ValueError: float64\n")
     assert failure.count("  File ") == 1
-    assert "jit(dot_product_attention): Should run faster: 1 of 1 attention layer" in summary
+    assert re.search(
+        r"jit\(dot_product_attention\): About \S+ faster .*: 1 of 1 attention", summary
+    )
     reports = saved_reports(tmp_path / "saved.json")
     assert summary.startswith(f" {len(reports)} programs, {len(reports) - 1} with nothing to gain.")
 

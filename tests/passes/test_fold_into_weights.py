@@ -167,21 +167,15 @@ def test_bf16_networks_stay_as_close_to_f32_as_they_were(family):
 
 
 @pytest.mark.parametrize(
-    ("rows", "stored", "outcome"),
-    [
-        (4096, jnp.float32, "folded"),
-        (4096, jnp.bfloat16, "already bf16"),
-        (8, jnp.float32, "folded"),
-        (8, jnp.bfloat16, "costs more"),
-        (4096, jnp.int8, "quantized"),
-    ],
+    ("stored", "outcome"),
+    [(jnp.float32, "folded"), (jnp.bfloat16, "already bf16"), (jnp.int8, "quantized")],
 )
-def test_default_folds_arguments_where_it_pays(rows, stored, outcome):
-    x, scale = abstract((rows, 256), (256,))
+def test_default_folds_arguments_where_it_pays(stored, outcome):
+    x, scale = abstract((32, 56, 56, 256), (256,))
     text = lower(
-        lambda x, w, scale: (x @ w.astype(x.dtype)) * scale,
+        lambda x, w, scale: jax.nn.relu(conv(x, w.astype(x.dtype)) * scale),
         x,
-        *abstract((256, 256), dtype=stored),
+        *abstract((1, 1, 256, 256), dtype=stored),
         scale,
     )
     report = shp.rewrite(text, target="cuda:sm_90").report
@@ -225,7 +219,8 @@ def test_default_does_not_scale_large_weights_by_what_each_call_brings(layer, is
     else:
         report = shp.optimize(layer, target="cuda:sm_90").report(weights, *inputs)
     assert not report.rewrites(PASS)
-    assert any("costs more" in entry.message for entry in report.declines(PASS))
+    assert "no-gain" in [entry.cause for entry in report.declines(PASS)]
+    assert "freeze" not in report.verdict
 
 
 def test_default_does_not_scale_the_cotangent_of_a_filter_gradient():
@@ -299,6 +294,7 @@ def test_unknown_half_weights_fold_on_request(pipeline):
         (lambda w: w, jnp.bfloat16, -4.0, True),
     ],
 )
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_default_knows_which_weights_a_scale_rounds_again(prepare, stored, scale, folds):
     def model(x, w):
         return (x @ prepare(w).astype(x.dtype)) * np.array([1, 2, 0, scale], x.dtype)
@@ -335,6 +331,7 @@ INFINITE_SCALES = {
 
 @pytest.mark.parametrize("product", [conv, lambda x, w: x @ w[0, 0]], ids=["conv", "matmul"])
 @pytest.mark.parametrize("name", INFINITE_SCALES)
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_default_keeps_the_meaning_of_an_infinite_scale(name, product):
     after, number = INFINITE_SCALES[name]
     x, w = normal((2, 6, 6, 4), "float32"), normal((1, 1, 4, 3), "float32", 1)

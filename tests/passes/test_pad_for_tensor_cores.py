@@ -9,7 +9,7 @@ from jax import lax
 
 import stablehlo_passes as shp
 from benchmarks import offline_gpu
-from stablehlo_passes.passes.pad_for_tensor_cores import profit, returned
+from stablehlo_passes.passes.pad_for_tensor_cores import returned
 from tests.passes.products import abstract, conv, integers, rewrite_exactly
 from tests.support import lower, normal, relative_error, run
 
@@ -245,6 +245,7 @@ def padded_activations(text):
     return [sum(x.endswith("128x48") for x in types) for types in product_types(text)]
 
 
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_a_convolution_that_cannot_be_aligned_takes_the_padding_of_its_neighbor():
     x, *weights = (integers(shape, seed=n) for n, shape in enumerate(SEGMENTER_SHAPES))
     x[0, 0, 0, 0] = np.inf
@@ -254,21 +255,17 @@ def test_a_convolution_that_cannot_be_aligned_takes_the_padding_of_its_neighbor(
     assert not shp.rewrite(text, PROFITABLE, target="cuda:sm_90").report.rewrites(PASS)
 
 
-@pytest.mark.parametrize(
-    ("between", "batch", "expected"),
-    [
-        ({"before": lambda y: y * jnp.tanh(y)}, 2, [0, 2, 1]),
-        ({"after": lambda y: y - y.mean(0)}, 2, [1, 2, 0]),
-        ({"before": lambda y: y[..., ::-1], "after": lambda y: y[..., ::-1]}, 2, [0, 2, 0]),
-        ({}, 1, [0, 0, 0]),
-    ],
-    ids=["second use before", "second use after", "not elementwise", "too small"],
-)
-def test_it_does_not_where_that_saves_no_copy(between, batch, expected):
-    arguments = abstract((batch, 128, 128, 3), *SEGMENTER_SHAPES[1:])
-    text = lower(lambda *xs: segmenter(*xs, **between), *arguments)
+def test_a_loss_s_gradient_is_computed_on_the_padded_logits():
+    """A `pad` of the gradient would keep XLA from writing that over the logits."""
+
+    def loss(x, w, labels):
+        return optax.softmax_cross_entropy(x @ w, jax.nn.one_hot(labels, 30522)).sum()
+
+    labels = jax.ShapeDtypeStruct((4096,), jnp.int32)
+    text = lower(jax.grad(loss, (0, 1)), *abstract((4096, 768), (768, 30522)), labels)
     text = shp.rewrite(text, PROFITABLE, target="cuda:sm_90").text
-    assert padded_activations(text) == expected
+    assert all("30528" in " ".join(types) for types in product_types(text))
+    assert not re.search(r"stablehlo.pad .* -> tensor<4096x30528xbf16>", text)
 
 
 def test_default_needs_tensor_cores_for_the_type():
@@ -326,10 +323,10 @@ def head(name):
 
 
 @pytest.mark.parametrize("name", RETURNED)
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_a_returned_result_in_pieces_is_the_same(name, monkeypatch):
     monkeypatch.setattr(returned, "_FEWEST_BYTES", 0)
     monkeypatch.setattr(returned, "_NARROWEST_PIECE", 8)
-    monkeypatch.setattr(profit, "require_gain", lambda *_: None)
     given = integers((2, 37, 16), jnp.bfloat16, 0), integers((1031, 16), np.float32, 1)
     pipeline = f"simplify,{PASS}{{only-profitable}}"
     text = shp.rewrite(lower(head(name), *given), pipeline, target="cuda").text

@@ -64,8 +64,8 @@ def test_what_is_not_finite_reaches_the_same_results(size, stride, value):
         (64, 3, 2, jnp.float16, "dense"),
         (64, 16, 16, jnp.bfloat16, "dense"),
         (64, 7, 2, jnp.float32, "dense"),
-        (1, 3, 2, jnp.bfloat16, "too small"),
-        (1024, 1, 2, jnp.bfloat16, "times the work"),
+        (1, 3, 2, jnp.bfloat16, "would not pay"),
+        (1024, 1, 2, jnp.bfloat16, "would not pay"),
     ],
 )
 def test_default_rewrites_where_it_pays(batch, size, stride, dtype, outcome):

@@ -61,7 +61,7 @@ def test_a_strided_layers_gradient_keeps_its_convolutions():
 
 
 def unrolled_for_cuda(function, size, dtype):
-    given = normal((2, 16, 16, 6), dtype), normal((size, size, 1, 6), dtype)
+    given = (jax.ShapeDtypeStruct(x, dtype) for x in [(1536, 56, 56, 6), (size, size, 1, 6)])
     return len(shp.rewrite(lower(function, *given), target="cuda").report.rewrites(PASS))
 
 

@@ -209,7 +209,7 @@ def test_a_gradient_outside_costs_nothing():
     with shp.enable(target="cuda", fallback=False) as enabled:
         assert relative_error(step(HEADS), expected) < 1e-2
     assert fused_calls(enabled) == 2
-    assert enabled.reports[0].verdict == "Should run faster: 1 of 1 attention layer fused."
+    assert enabled.reports[0].verdict.endswith("faster (estimated): 1 of 1 attention layer fused.")
 
 
 @pytest.mark.slow
@@ -310,7 +310,7 @@ def test_no_pass_runs_on_a_program_with_nothing_to_gain(pipeline, compilations):
 def test_a_failing_pass_falls_back_or_raises():
     with shp.enable(f"{SWAP},crash") as enabled, pytest.warns(RuntimeWarning, match="a bug"):
         assert not is_swapped(new_sine())
-    assert "runs unchanged" in enabled.reports[0].verdict
+    assert "nothing will change" in enabled.reports[0].verdict
     with shp.enable("crash", fallback=False), pytest.raises(shp.Error, match="a bug"):
         new_sine()(ZERO)
 

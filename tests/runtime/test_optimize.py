@@ -68,7 +68,7 @@ def test_reports_belong_to_their_signatures():
     for _ in range(2):
         assert [entry.outcome for entry in fast.report(X).entries] == ["rewritten"]
         assert [entry.outcome for entry in fast.report(1.0).entries] == ["declined"]
-    assert "nothing to rewrite" in str(shp.optimize(lambda x: None).report(X))
+    assert "nothing will change" in str(shp.optimize(lambda x: None).report(X))
 
 
 def test_lower_shows_the_rewritten_program():

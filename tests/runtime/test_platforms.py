@@ -58,7 +58,7 @@ def test_a_cpu_gets_both_passes(run, function):
     with jax.default_device("cpu"):
         results, report = run(function)
     assert fired(report) == CPU_PASSES
-    assert re.match(r"Should run faster: .*depthwise.* given a faster form", report.verdict)
+    assert re.match(r"About \S+x faster .*: .*depthwise.* given a faster form", report.verdict)
     expected = jax.tree.leaves(in_float64(function, WEIGHTS, X))
     assert max(map(relative_error, jax.tree.leaves(results), expected)) < 2e-6
 

@@ -128,7 +128,7 @@ class FoldIntoWeights(Rule[Product]):
         result = rewriter.convert(product.result, last.result.dtype)
 
         if affine.shift is not None:
-            if checks_f16 and result.dtype == F16:
+            if checks_f16 and result.dtype == F16 and not any(obstacles):
                 ranges.require_f16_range(values, affine.shift, None)
             bias = rewriter.convert(affine.shift, result.dtype)
             bias = rewriter.broadcast(bias, result.shape, weights.result_dims)

@@ -214,15 +214,9 @@ def test_a_remark_names_every_obstacle_and_no_consequence():
         reason = reason_declined(
             with_gradients(model), *arguments, pipeline="default", target="cuda:sm_75"
         )
-    for obstacle in (
-        "sine to the scores",
-        "sqrt to the probabilities",
-        "highest",
-        "sm_80",
-        "too few",
-    ):
+    for obstacle in ("sine to the scores", "sqrt to the probabilities", "highest", "sm_80"):
         assert obstacle in reason
-    assert reason.count("Also") == 4
+    assert reason.count("Also") == 3
 
 
 def test_pooling_with_one_query_is_too_small():

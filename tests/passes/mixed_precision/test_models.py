@@ -55,6 +55,7 @@ def test_it_is_as_accurate_as_the_models_own_bf16_form(row):
 
 
 @pytest.mark.parametrize("program", ["SGD", "scan"])
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_attention_is_fused_as_in_bf16(program):
     def step(weights, tokens):
         return steps.PROGRAMS[program](weights, tokens, "float32")
@@ -98,6 +99,7 @@ def test_no_other_pipeline_has_it(pipeline):
     assert Mixed(jnp.matmul, batch(), matrix(1), pipeline=pipeline).products == ["f32>f32"]
 
 
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_after_attention_is_fused():
     def model(x, w, is_real):
         x = (x @ w).reshape(1, 64, 2, 64)
