@@ -16,6 +16,7 @@ from stablehlo_passes.analysis.evaluation import inputs_of
 from stablehlo_passes.ir import Module, Op, Value
 from stablehlo_passes.ir.ops import Constant
 from stablehlo_passes.ir.types import Array, bit_width
+from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.fold_constants.disjoint_sets import DisjointSets
 from stablehlo_passes.passes.fold_constants.literals import is_costly, stored_bytes
 from stablehlo_passes.passes.fold_constants.twins import find_twins
@@ -130,11 +131,8 @@ class _Grouping:
         # An op is left to XLA because its result depends on XLA's rounding. So its inexact inputs
         # must be left to XLA too.
         feeding = {source for op in self._left_to_xla for source in _producers(inputs_of(op))}
-        feeding &= inexact
-        for op in reversed(list(self._evaluated)):
-            if op in feeding:
-                feeding |= self._evaluated[op].sources & inexact
-        return also_by_xla | feeding
+        left = reach(feeding & inexact, lambda op: self._evaluated[op].sources & inexact)
+        return also_by_xla.union(left)
 
     def _second_copies(self) -> set[Value]:
         """The literals that hold a weight's numbers, if the weight or another such literal does."""

@@ -41,7 +41,7 @@ from stablehlo_passes.passes.mixed_precision.terms import (
 
 _LARGEST_SUM_OF_A_STENCIL = 2e-3
 """A filter is a stencil if its taps add up to less than this share of their magnitudes, which is
-bf16's rounding error. A truncated Laplacian of a Gaussian does; trained weights are well above it."""
+bf16's rounding error. A truncated Laplacian of a Gaussian has less; trained weights far more."""
 _LEAST_FILL = 100
 
 
