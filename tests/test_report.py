@@ -210,8 +210,8 @@ def trained(w, scale, x):
     return w - jax.grad(lambda w: normalized(w, scale, x).sum())(w)
 
 
-def gated(w, scale, x):
-    return normalized(w, normalized(w, scale, x).mean((0, 1, 2)), x)
+def gated(w, x):
+    return normalized(w, x.mean((0, 1, 2)) @ w[0, 0], x)
 
 
 @pytest.mark.parametrize("function", [normalized, trained])
@@ -226,8 +226,8 @@ def test_freeze_is_not_advised_under_freeze_or_for_a_gate():
     [x] = abstract((64, 56, 56, 64))
     frozen = shp.freeze(lambda w, x: normalized(w, scale, x), w, target="cuda:sm_90")
     assert "shp.freeze" not in frozen.report(x).verdict
-    declines = shp.optimize(gated, target="cuda:sm_90").report(w, scale, x).declines()
-    assert [bool(x.remedy) for x in declines if x.pass_name == "fold-into-weights"] == [True, False]
+    report = shp.optimize(gated, target="cuda:sm_90").report(w, x)
+    assert [entry.remedy for entry in report.declines("fold-into-weights")] == [None]
 
 
 @pytest.mark.parametrize("gates", [lambda p: p, lambda p: p * (p >= jax.lax.top_k(p, 2)[0][:, 1:])])

@@ -21,7 +21,7 @@ func.func private @unused(!q, !q, !q) -> !q
 !q = tensor<1x8x2x256xbf16>
 !rows = tensor<1x2x8xf32>
 func.func @unnamed_gpu(%q: !q, %k: !q, %v: !q) -> (!q, !rows) {
-  // expected-remark @below {{name one in the target}}
+  // expected-remark @below {{sm_90 is only assumed}}
   %out, %lse = stablehlo.composite "stablehlo_passes.attention" %q, %k, %v {
     composite_attributes = {scale = 0.25}, decomposition = @unused, version = 2 : i32
   } : (!q, !q, !q) -> (!q, !rows)

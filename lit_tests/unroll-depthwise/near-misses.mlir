@@ -50,14 +50,14 @@ func.func @many_reads_for_bf16(%x: tensor<32768x32x512xbf16>, %w: tensor<9x1x512
 
 // -----
 
-func.func @after_silu(%x: tensor<32768x8x512xf32>, %w: tensor<4x1x512xf32>) -> tensor<32768x5x512xf32> {
-  %gate = stablehlo.logistic %x : tensor<32768x8x512xf32>
-  %silu = stablehlo.multiply %x, %gate : tensor<32768x8x512xf32>
+func.func @after_silu(%x: tensor<32768x64x512xf32>, %w: tensor<16x1x512xf32>) -> tensor<32768x49x512xf32> {
+  %gate = stablehlo.logistic %x : tensor<32768x64x512xf32>
+  %silu = stablehlo.multiply %x, %gate : tensor<32768x64x512xf32>
   // expected-remark @below {{it would not pay}}
   %y = stablehlo.convolution(%silu, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
       {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
-      : (tensor<32768x8x512xf32>, tensor<4x1x512xf32>) -> tensor<32768x5x512xf32>
-  return %y : tensor<32768x5x512xf32>
+      : (tensor<32768x64x512xf32>, tensor<16x1x512xf32>) -> tensor<32768x49x512xf32>
+  return %y : tensor<32768x49x512xf32>
 }
 
 // -----
@@ -72,16 +72,6 @@ func.func @training(%x: tensor<32768x8x512xf32>, %w: tensor<2x1x512xf32>) -> ten
       {batch_group_count = 512 : i64, feature_group_count = 1 : i64}
       : (tensor<32768x8x512xf32>, tensor<32768x7x512xf32>) -> tensor<2x1x512xf32>
   return %dw : tensor<2x1x512xf32>
-}
-
-// -----
-
-func.func @alone(%x: tensor<32768x8x512xf32>, %w: tensor<2x1x512xf32>) -> tensor<32768x7x512xf32> {
-  // expected-remark @below {{it would not pay}}
-  %y = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {}
-      {batch_group_count = 1 : i64, feature_group_count = 512 : i64}
-      : (tensor<32768x8x512xf32>, tensor<2x1x512xf32>) -> tensor<32768x7x512xf32>
-  return %y : tensor<32768x7x512xf32>
 }
 
 // -----

@@ -74,9 +74,9 @@ def unrolled_for_cuda(function, size, dtype):
         (jax.nn.relu6, 5, 2, {"float32"}),
         (jax.nn.relu6, 5, 1, set()),
         (jax.nn.relu6, 7, 2, set()),
-        (jax.nn.silu, 3, 2, {"float32"}),
+        (jax.nn.silu, 3, 2, {"bfloat16", "float32"}),
         (jax.nn.gelu, 3, 2, {"float32"}),
-        (jax.nn.silu, 3, 1, set()),
+        (jax.nn.silu, 5, 1, set()),
         (lambda x: x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True)), 3, 1, {"float32"}),
     ],
 )

@@ -32,13 +32,14 @@ _SORT_PASSES = 8
 
 # Nanoseconds on the CPU of the table of rates. `python -m benchmarks.cpu_rates` measures them.
 _CALL = 20_000
-_GATHERING = 2.5
+_GATHERING, _DEPTHWISE_GATHERING = 5.5, 2
 """For each tap of each pixel's patch."""
-_PLAIN_LOOP, _UNROLLED_LOOP = 0.7, 0.25
-"""For each multiplication. LLVM unrolls the loops over a filter of under `_FEW_WEIGHTS`."""
-_FEW_WEIGHTS = 256
+_UNUSUAL = 5
+"""Gathering is this much slower in three dimensions, in f64, and for a grouped gradient."""
+_FASTEST_LOOP, _SLOWEST_LOOP, _FEW_WEIGHTS = 0.25, 1.4, 256
+"""For each multiplication of a plain loop. It slows down with the root of a group's weights."""
 _CPU_TILE = 16
-"""Output channels. In three dimensions, or in a type such as f64, gathering is that much slower."""
+"""The library computes this many output channels at once."""
 _CPU_HALF_DEPTH = 24
 """A matmul that sums this many terms runs at half the rate."""
 
@@ -108,11 +109,15 @@ def _cpu_convolution(op: Convolution) -> float:
     if not work or (op.is_grouped and not slides):  # XLA writes it as other ops.
         return 2 * work / rate
     if runs_as_plain_loops_on_cpu(op):
-        is_unrolled = groups == 1 and op.rhs.type.size < _FEW_WEIGHTS
-        return work * (_UNROLLED_LOOP if is_unrolled else _PLAIN_LOOP) * 1e-9
-    is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES)
+        growth = math.sqrt(max(op.rhs.type.size / groups / _FEW_WEIGHTS, 1)) if slides else 1 / 2
+        return work * min(_FASTEST_LOOP * growth, _SLOWEST_LOOP) * 1e-9
+    is_gradient = op.batch_groups > 1 or (op.is_grouped and math.prod(op.window.lhs_dilation) > 1)
+    is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES) and not is_gradient
     taps = op.result.type.size / outputs * math.prod(op.taps) if slides else 0
-    overhead = slides * _CALL + taps * _GATHERING * (1 if is_usual else _CPU_TILE)
+    per_tap = (_DEPTHWISE_GATHERING if op.is_grouped else _GATHERING) * (
+        1 if is_usual else _UNUSUAL
+    )
+    overhead = slides * _CALL + taps * per_tap
     return overhead * 1e-9 + 2 * work * round_up(outputs, _CPU_TILE) / outputs / rate
 
 

@@ -62,7 +62,7 @@ GPUS = {
     120: Rates("RTX PRO 6000", 1792, 500, 125, 2.0, f"{_XLA}; tensor cores and f64 assumed"),
 }
 """By compute capability, one well-known GPU for each."""
-CPU = Rates("CPU", 25, 0, 0.22, 0.11, "measured on two cores of an AMD EPYC (Zen 4)", 1e-6, 0.1)
+CPU = Rates("CPU", 13, 0, 0.22, 0.11, "measured on two cores of an AMD EPYC (Zen 4)", 1e-6, 0.1)
 
 
 def gpu_rates(capability: int) -> Rates:

@@ -23,8 +23,7 @@ from stablehlo_passes.runtime.checking import Baseline
 from stablehlo_passes.runtime.for_cpu import adapt_for_cpu
 from stablehlo_passes.runtime.session import Session
 from stablehlo_passes.runtime.tuning import cache, choices, eligibility
-from stablehlo_passes.runtime.tuning.cache import Finding
-from stablehlo_passes.runtime.tuning.cache import TuningResult as Verdict
+from stablehlo_passes.runtime.tuning.cache import Finding, TuningResult
 
 NAME = "tune"
 
@@ -95,7 +94,7 @@ class _Tuner:
         self._programs: dict[str, execution.Program] = {}
         self._findings: list[Finding] = []
 
-    def run(self, options_to_try: Sequence[CompilerOptions]) -> Verdict:
+    def run(self, options_to_try: Sequence[CompilerOptions]) -> TuningResult:
         pipeline, target, required = self._setup.pipeline, self._setup.target, self._setup.required
         best = self._candidate(pipelines.parse(pipeline, target), {})
         # These come first, since a named pipeline has other passes under them.
@@ -114,7 +113,7 @@ class _Tuner:
                 if plainer.fingerprint != best.fingerprint:
                     best = self._better(best, plainer, choice.name)
         best = self._confirmed(best, must_win=not required)
-        return Verdict(_text(best.steps), self._findings, best.compiler_options)
+        return TuningResult(_text(best.steps), self._findings, best.compiler_options)
 
     def _confirmed(self, best: _Candidate, must_win: bool) -> _Candidate:
         """The original, unless `best` gives its results and, if it must, beats its time."""

@@ -248,7 +248,7 @@ def test_a_learned_factor_after_a_mask():
         ("float32", 128, 64, True, True, False),
         ("float32", 256, 64, False, True, True),
         ("bfloat16", 256, 64, True, True, True),
-        ("bfloat16", 256, 64, False, True, False),
+        ("bfloat16", 64, 64, False, True, False),
         ("bfloat16", 512, 64, False, True, True),
         ("bfloat16", 4096, 128, False, True, False),
     ],
