@@ -3,8 +3,7 @@
 import math
 
 from stablehlo_passes.ir.ops import ConvDims, Convolution
-
-CONTROL_FLOW = ("while", "case", "if")
+from stablehlo_passes.ir.traits import CONTROL_FLOW
 
 _LARGEST_USUAL_FILTER = 7 * 7
 

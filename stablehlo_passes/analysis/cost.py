@@ -19,7 +19,7 @@ from stablehlo_passes.analysis.pricing import fusion, libraries
 from stablehlo_passes.analysis.pricing.fusion import ALIASES, Kernel
 from stablehlo_passes.analysis.pricing.rates import CPU, Rates
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.ir import Block, Module, Op, Value, walls
+from stablehlo_passes.ir import Block, Module, Op, Value, traits, walls
 from stablehlo_passes.ir.ops import (
     Broadcast,
     Convolution,
@@ -41,6 +41,7 @@ _SMALLER = 64
 """The search for those ends at a value this many times smaller than the rewrite's largest."""
 _LONGEST_FUSED_ROW = 1 << 14
 _NO_WORK = ("constant", "optimization_barrier", "tuple", "get_tuple_element", "create_token")
+_WITH_A_BODY = traits.CONTROL_FLOW | {"sdy.manual_computation", "func.call", "composite"}
 _LAYOUT_ONLY = ALIASES | {"transpose", "reverse"}
 _EPILOGUE = ALIASES | {"add", "maximum", "broadcast_in_dim", "constant"}
 
@@ -64,13 +65,9 @@ class Change(NamedTuple):
     doubt: float = 0
     """How far the difference between the two may be off."""
 
-    @property
-    def pays(self) -> bool:
-        return self.removed - self.added > self.doubt
-
-    @property
-    def breaks_even(self) -> bool:
-        return self.added - self.removed <= self.doubt / 2
+    def pays(self, margin: float = 1) -> bool:
+        """Whether it saves over `margin` times the doubt."""
+        return self.removed - self.added > margin * self.doubt
 
     def plus(self, other: "Change") -> "Change":
         return Change(self.removed + other.removed, self.added + other.added, self.doubt)
@@ -312,7 +309,9 @@ class _Schedule:
         """The large values that another kernel of its stage has at hand, so that they merge."""
         stage, tensors = self._stages[kernel], [*kernel.reads, *kernel.root.results]
         largest = max(map(size, tensors))
-        large = [x for x in tensors if 4 * size(x) >= largest and kernel.reads.get(x, 1) == 1]
+        large = [
+            x for x in tensors if 4 * size(x) >= largest and round(kernel.reads.get(x, 1), 1) == 1
+        ]
         shared = {x for x in large if (x, stage) in self._in_registers}
         self._in_registers.update((x, stage) for x in large)
         return shared
@@ -358,8 +357,7 @@ def _transposed_by_xla(op: Op, operands: Sequence[Value]) -> Iterator[Value]:
 
 
 def _has_body(op: Op) -> bool:
-    names = ("while", "case", "if", "sdy.manual_computation", "func.call", "composite")
-    return op.short_name in names
+    return op.short_name in _WITH_A_BODY
 
 
 def _inputs(op: Op, renames: Renames) -> list[Value]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+from collections.abc import Iterator
 
+from stablehlo_passes.analysis.pricing.rates import CPU, GPUS
 from stablehlo_passes.framework.passes import Pass, format_option, option_name
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.pipelines import PASSES, PIPELINES, all_passes
@@ -34,6 +36,7 @@ def as_markdown() -> str:
         for target in _TARGETS:
             listed = ", ".join(f"`{step}`" for step in steps(target))
             lines.append(f"| `{name}` | `{target}` | {listed} |")
+    lines += _cost_model()
     for name, cls in PASSES.items():
         lines += ["", f"## {name}", "", inspect.getdoc(inspect.getmodule(cls)) or "", ""]
         lines.append(f"Numerics: {_numerics(cls)}.")
@@ -41,6 +44,17 @@ def as_markdown() -> str:
             lines += ["", "| option | default | meaning |", "|---|---|---|"]
             lines += [f"| `{key}` | `{default}` | {text} |" for key, default, text in options]
     return "\n".join(lines)
+
+
+def _cost_model() -> Iterator[str]:
+    yield "\n## Rates\n"
+    yield "The [cost model](internals/cost-model.md) has these peaks, in GB/s and TFLOP/s.\n"
+    yield "| target | device | memory | tensor cores | f32 | f64 | launch, us | doubt | source |"
+    yield "|---|---|--:|--:|--:|--:|--:|--:|---|"
+    for name, x in {**{f"sm_{n}": rates for n, rates in GPUS.items()}, "cpu": CPU}.items():
+        numbers = (x.bandwidth, x.tensor_cores, x.f32, x.f64, x.launch_seconds * 1e6)
+        cells = (f"`{name}`", x.name, *(f"{n:g}" for n in numbers), f"{x.doubt:.0%}", x.source)
+        yield f"| {' | '.join(cells)} |"
 
 
 def _summary(documented: object) -> str:

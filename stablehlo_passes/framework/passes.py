@@ -77,18 +77,21 @@ class PassContext:
         replacements: Mapping[Value, Value],
         unseen: Change = NO_CHANGE,
         weights: Collection[Value] = (),
-        may_break_even: bool = False,
+        margin: float = 1,
     ) -> None:
-        """Declines unless the ops built in this attempt pay, in the place of those values."""
+        """Declines unless the ops built in this attempt pay, in the place of those values.
+
+        `Rewrite` explains the other arguments.
+        """
         if self.is_required:
             return
         change = self.costs.change(replacements, self.rewriter.created).plus(unseen)
-        if change.pays or (may_break_even and change.breaks_even):
+        if change.pays(margin):
             return
         text = f"it would not pay: {change}"
         if weights and not self.module.frozen_arguments:
             frozen = self.costs.change(replacements, self.rewriter.created, weights)
-            if frozen.pays:
+            if frozen.pays():
                 saves = frozen.removed - frozen.added
                 raise Declined(Reason(text, Cause.NO_GAIN, remedy=FREEZE, saves=saves))
         raise Declined(Reason(text, Cause.NO_GAIN))

@@ -28,8 +28,8 @@ class Rewrite(NamedTuple):
     apply: Callable[[], None] | None = None
     """Makes the change, for a rule that does more than replace one value."""
     is_clean_up: bool = False
-    prepares: bool = False
-    """Whether it opens the way for other rewrites, and so need only cost about nothing."""
+    margin: float = 1
+    """How many times the estimate's doubt it must save. Less, if it brings another benefit."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Rule(Pass, Generic[OpT]):
     def _keep(self, op: Op, rewrite: Rewrite, context: PassContext) -> None:
         replacements, source = {rewrite.old or op.result: rewrite.new}, op.source
         if self.only_profitable:
-            context.require_gain(replacements, rewrite.unseen, rewrite.weights, rewrite.prepares)
+            context.require_gain(replacements, rewrite.unseen, rewrite.weights, rewrite.margin)
         context.shardings.inherit(replacements)
         if rewrite.apply:
             rewrite.apply()

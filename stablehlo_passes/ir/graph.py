@@ -277,11 +277,6 @@ class Op:
         if reason := self.wall:
             raise Declined(reason)
 
-    @property
-    def is_annotated(self) -> bool:
-        """Whether the op is a `wall`."""
-        return self.wall is not None
-
     def precedes(self, other: "Op") -> bool:
         """Both ops must be in one block."""
         return bool(self.raw.is_before_in_block(other.raw))

@@ -4,6 +4,7 @@ A cache is `[batch, position, head, depth]`. cuBLAS wants a product's batch dime
 each token XLA transposes all of it. Here the heads are no batch dimension: every query meets every
 head, and what does not belong together is masked. That multiplies the arithmetic by the number of
 heads, and for a few queries it still takes less time than reading the cache once.
+Queries times heads may be at most 128.
 
 For the keys, the mask is a zero in the query, and zero times NaN is NaN. So where a score is NaN,
 the guard computes each head's scores from its own keys alone.

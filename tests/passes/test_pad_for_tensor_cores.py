@@ -266,7 +266,7 @@ def test_a_loss_s_gradient_is_computed_on_the_padded_logits():
     text = lower(jax.grad(loss, (0, 1)), *abstract((4096, 768), (768, 30522)), labels)
     text = shp.rewrite(text, PROFITABLE, target="cuda:sm_90").text
     assert all("30528" in " ".join(types) for types in product_types(text))
-    assert not re.search(r"stablehlo.pad .* -> tensor<4096x30528xbf16>", text)
+    assert re.search(r"stablehlo.exponential .* tensor<4096x30528xbf16>", text)
 
 
 def test_default_needs_tensor_cores_for_the_type():

@@ -33,8 +33,6 @@ from stablehlo_passes.passes.fold_bf16_conversions.support import Bf16Support, s
 
 __all__ = ["Bf16Support", "FoldBf16Conversions"]
 
-# Only in these does StableHLO let the result's type differ from the operands'.
-_PRODUCTS = {"convolution", "dot", "dot_general"}
 # These keep their types whatever a back end supports, and so does any op with a region.
 _FIXED = {"bitcast_convert", "composite", "custom_call", "optimization_barrier", "reduce_precision"}
 _MOVES = traits.VIEWS | {"slice"}
@@ -70,7 +68,9 @@ class FoldBf16Conversions(Pass):
                 source, name = op.source, op.short_name
                 folder.fold(op)
                 context.rewritten(
-                    f"folded the converts around {name}", source, is_clean_up=name not in _PRODUCTS
+                    f"folded the converts around {name}",
+                    source,
+                    is_clean_up=name not in traits.PRODUCTS,
                 )
 
         waiting = []
@@ -112,7 +112,7 @@ class _Folder:
             return False
         if isinstance(op, Convert):
             return _narrows(op)
-        if op.short_name in _PRODUCTS:
+        if op.short_name in traits.PRODUCTS:
             return True
         if any(x.dtype == F32 and x not in self._widened for x in op.operands):
             return False
@@ -120,7 +120,7 @@ class _Folder:
 
     def shares_extra_digits(self, op: Op) -> bool:
         """Whether it is a product whose operand another op may read without its rounding."""
-        if op.short_name not in _PRODUCTS:
+        if op.short_name not in traits.PRODUCTS:
             return False
         widened = (x for x in op.operands if x in self._widened)
         sources = (source_of(x, _MOVES) for x in widened)
@@ -163,7 +163,7 @@ class _Folder:
         if name not in support.operands:
             raise Declined(f"the target has no {name} of bf16 operands")
         # XLA may bring a product's other operand, an f16 or an integer, to bf16 too.
-        numbers = [x for x in op.operands if x.dtype == F32 or name in _PRODUCTS]
+        numbers = [x for x in op.operands if x.dtype == F32 or name in traits.PRODUCTS]
         if any(x.dtype != BF16 and x not in self._widened for x in numbers):
             raise Declined("only one operand is widened from bf16")
         if isinstance(op, Dot) and op.algorithm_types:
@@ -179,10 +179,10 @@ class _Folder:
         after = walls.between({op.result}, (user.result for user in users)) if all_narrow else []
         # At a sharding constraint after a product, devices may add up their partial results, and
         # that sum must be in f32.
-        is_shared_sum = name in _PRODUCTS and any(map(_passes_on, op.result.users))
+        is_shared_sum = name in traits.PRODUCTS and any(map(_passes_on, op.result.users))
         if all_narrow and name in support.results and not after and not is_shared_sum:
             return True
-        if name in _PRODUCTS and name in support.mixed:
+        if name in traits.PRODUCTS and name in support.mixed:
             return False
         decline_if_any(after)
         if is_shared_sum and name in support.results:
@@ -222,7 +222,7 @@ def _is_read_unrounded(narrow: Value) -> bool:
         source, lambda op: op.short_name in _MOVES or op.is_marker or _converts(op, BF16, F32)
     )
     return any(
-        op.operand_at(position).element_type == F32 and op.short_name not in _PRODUCTS
+        op.operand_at(position).element_type == F32 and op.short_name not in traits.PRODUCTS
         for op, position in uses
     )
 

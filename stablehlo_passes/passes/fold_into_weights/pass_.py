@@ -146,9 +146,10 @@ class FoldIntoWeights(Rule[Product]):
         done = (
             f"folded {counted(sum(x.is_arithmetic for x in chain), 'per-channel op')} into weights"
         )
-        # cuDNN takes over the bias, after which a gate or a depthwise convolution may pay too.
-        prepares = isinstance(op, Convolution)
-        return Rewrite(done, result, last.result, weights=fixed, apply=apply, prepares=prepares)
+        # cuDNN takes over the bias, after which a gate or a depthwise convolution may pay too. So
+        # for a convolution it is enough to break even.
+        margin = -1 / 2 if isinstance(op, Convolution) else 1
+        return Rewrite(done, result, last.result, weights=fixed, apply=apply, margin=margin)
 
 
 def _obstacle_in_f16(

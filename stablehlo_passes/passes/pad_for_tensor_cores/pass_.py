@@ -4,6 +4,9 @@
 
 On a contracted side both operands are padded, so each new term is 0 * 0. What a padded free side
 adds to the result is sliced off.
+
+With `only-profitable`, a matmul's side of 512 or more is padded to a multiple of 64. A returned
+result of 64 MiB or more is computed in up to 16 pieces, so that it is not held twice.
 """
 
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ class PadForTensorCores(Rule[Product]):
     multiple: int = option(0, "pad to this; 0 is 8 for f16 and bf16, 16 for 8-bit types", minimum=0)
     max_growth: float = option(1.2, "the factor by which any one tensor may grow", minimum=1)
     only_profitable: bool = option(
-        False, "pad only where the cost model expects a gain, and a side from 512 up to 64s"
+        False, "pad only where the cost model expects a gain, in f32 too"
     )
 
     def is_candidate(self, op: Product) -> bool:

@@ -2,9 +2,13 @@
 
     dropout(softmax(mask(cap(scale * q·kᵀ) + bias)))·v   ==   attention(q, k, v, bias, keep)
 
-`logits` finds a product that leads to a summed exponential. `tracing` follows all that is computed
+`paths` finds a product that leads to a summed exponential. `tracing` follows all that is computed
 from it and proves which values are attention's results, `matching` checks that the composite can
-give them, and `emission` replaces them.
+give them, and `emitting` replaces them.
+
+With `only-profitable`, the cost model prices the lowered calls with all the kernels around them.
+Under 16 queries or keys nothing is fused. In training with at least 8 times as many keys as the
+head size, where fusing saves much memory, any estimated gain is enough.
 """
 
 from collections.abc import Iterator, Sequence

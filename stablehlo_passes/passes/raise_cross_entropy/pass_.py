@@ -2,6 +2,9 @@
 
 No formula is matched. The composite takes every op that reads the logits, once it is proved that
 those treat each token by itself. So any loss of that kind is found, in any spelling.
+
+With `only-profitable`, chunks must save at least 128 MiB and 10% of the estimated peak of memory,
+and add at most 2% to the estimated time.
 """
 
 import math

@@ -25,6 +25,8 @@ from stablehlo_passes.ir.precision import Rounding
 
 _SHORTEST_PRICED = 16
 """With fewer queries, as in decoding, the kernel leaves most cores idle. Its time is unknown."""
+_KEYS_THAT_FILL_MEMORY = 8
+"""In head sizes. From there the scores are twice as large as q, k, v and the output together."""
 
 
 class AttentionOnCudnn(Lowering[Form], kind="attention"):
@@ -69,7 +71,9 @@ class AttentionOnCudnn(Lowering[Form], kind="attention"):
             # The backward pass prepares q, k and v as the forward pass did, which XLA does once.
             blocks = {op.block for op in composites}
             shared = (op for op in rewriter.created if op.block in blocks)
-            context.require_gain(lowered | repeated_values(shared))
+            # Scores that the backward pass no longer needs are most of a layer's memory.
+            saves_memory = form.is_training and keys >= _KEYS_THAT_FILL_MEMORY * form.sizes.depth
+            context.require_gain(lowered | repeated_values(shared), margin=0 if saves_memory else 1)
 
     def composites(self) -> list[Composite]:
         return self._composites
