@@ -21,7 +21,7 @@ def train_step(model: Model, x: jax.Array, y: jax.Array) -> tuple[Model, jax.Arr
 
 
 first, second = jax.random.split(jax.random.key(0))
-model = Model(eqx.nn.MultiheadAttention(2, 128, key=first), eqx.nn.MLP(128, 8, 64, 1, key=second))
+model = Model(eqx.nn.MultiheadAttention(8, 128, key=first), eqx.nn.MLP(128, 8, 64, 1, key=second))
 x = np.random.default_rng(0).standard_normal((8, 512, 128), np.float32)
 for _ in range(4):
     model, loss = train_step(model, x, x[..., :8])

@@ -8,7 +8,7 @@ from flax import nnx
 
 class Model(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.attention = nnx.MultiHeadAttention(2, 128, decode=False, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(8, 128, decode=False, rngs=rngs)
         self.head = nnx.Linear(128, 8, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:

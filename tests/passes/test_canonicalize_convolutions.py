@@ -138,6 +138,7 @@ def test_default_for_a_cpu_takes_only_what_measured_faster(image, kernel, dtype,
 
 @pytest.mark.each_jax
 @pytest.mark.parametrize("groups", [1, 16], ids=["dense", "depthwise"])
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_in_a_loop_an_infinite_weight_spoils_no_border(groups):
     def each(xs, w):
         layer = partial(lax.conv_general_dilated, feature_group_count=groups)
