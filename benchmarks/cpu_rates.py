@@ -36,7 +36,10 @@ class Shape(NamedTuple):
 SHAPES = [
     *(Shape(n, n, 3, 64) for n in (1, 2, 3, 4, 6, 8, 16, 32)),
     *(Shape(i, o, k, 64) for i, o, k in [(1, 16, 3), (16, 1, 3), (1, 1, 7), (3, 8, 5), (8, 8, 1)]),
+    Shape(8, 64, 1, 64),
     Shape(32, 32, 1, 64),
+    Shape(8, 8, 3, 8, rank=3),
+    Shape(16, 16, 3, 12, groups=16),
     Shape(8, 8, 3, 8),
     Shape(16, 16, 3, 4),
     *(Shape(n, n, 3, 16, rank=3) for n in (4, 8, 16)),
@@ -82,7 +85,7 @@ def measured(function: Callable[..., jax.Array], arguments: list[np.ndarray]) ->
 
 def estimated(text: str) -> float:
     module = reading.read(text)
-    return total(CostModel(module, CPU, Shardings(module), {}, triton_gemm=False).whole())
+    return total(CostModel(module, CPU, Shardings(module)).whole())
 
 
 def main() -> None:

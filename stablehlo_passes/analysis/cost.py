@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
@@ -19,7 +19,9 @@ from stablehlo_passes.analysis.pricing import fusion, libraries
 from stablehlo_passes.analysis.pricing.fusion import ALIASES, Kernel
 from stablehlo_passes.analysis.pricing.rates import CPU, Rates
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Block, Module, Op, Value, traits, walls
+from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.ops import (
     Broadcast,
     Convolution,
@@ -86,22 +88,26 @@ class CostModel:
         module: Module,
         rates: Rates,
         shardings: Shardings,
-        frozen: Mapping[Value, Any],
-        triton_gemm: bool,
+        triton_gemm: bool = True,
+        freezes: bool = True,
     ) -> None:
-        """The work on `frozen` arguments alone is done beforehand, and so is free."""
+        """If it `freezes`, the work on the module's frozen arguments alone is free."""
         self.rates, self._triton_gemm = rates, triton_gemm
         self._module, self._shardings = module, shardings
-        self._constants = ConstantValues(given=frozen, through_walls=True)
+        self._values = ConstantValues(given=module.frozen_arguments, through_walls=True)
+        self._constants = self._values if freezes else ConstantValues(through_walls=True)
         self._sizes: dict[Value, float] = {}
         self._fixed: Collection[Value] = ()
         self._callees: dict[str, list[Price]] = {}
 
     def whole(self) -> list[Price]:
-        """Every kernel of the public functions. Declines if a shape is symbolic."""
+        """Every kernel of the program. Declines if a shape is symbolic."""
         functions = (op for op in self._module.body.ops if isinstance(op, Function))
-        bodies = (body for op in functions if op.is_public for body in op.regions)
-        return [price for body in bodies for price in self._of_block(body, {})]
+        roots = (op for op in functions if op.is_public or op.symbol == "main")
+        try:
+            return [x for op in roots for body in op.regions for x in self._of_block(body, {})]
+        except RecursionError:
+            raise Declined("its calls are nested too deeply to be priced") from None
 
     def change(
         self, replacements: Renames, built: Iterable[Op], fixed: Collection[Value] = ()
@@ -115,7 +121,7 @@ class CostModel:
         before, launch = Counter[float](), 0.0
         for block in dict.fromkeys(x.block for x in replacements if x.producer not in built):
             changed = [op for op in (*dying, *built) if op.block == block]
-            readers = (op for x in replacements for op in x.users if op.block == block)
+            readers = (op for x in replacements for op in x.users if _is_priced_with(op, block))
             ops = self._with_neighbours([*changed, *readers], block)
             old, turns = [op for op in ops if op not in built], self._turns_of(block)
             inside, launch = {*ops, *built}, turns * self.rates.launch_seconds
@@ -163,12 +169,11 @@ class CostModel:
                 read = () if is_shared else filter(is_large, op.results)
                 made = operands if op in given else filter(is_large, operands)
                 nearby = (*(x.producer for x in made), *(user for x in read for user in x.users))
-                yield from (x for x in nearby if x and x.block == block and not _has_body(x))
+                yield from (x for x in nearby if x and _is_priced_with(x, block))
 
         given = set(ops)
         largest = max((self.bytes_of(x) for op in ops for x in op.results), default=0)
-        found = reach(ops, neighbours, len(given) + _NEIGHBOURS)
-        return [op for op in found if op.results]
+        return reach(ops, neighbours, len(given) + _NEIGHBOURS)
 
     def _of_part(
         self, ops: Sequence[Op], outputs: Sequence[Value], renames: Renames
@@ -206,7 +211,7 @@ class CostModel:
         return prices
 
     def _of_body(self, op: Op, renames: Renames) -> list[Price]:
-        """A conditional takes its cheapest branch, as a guard nearly always does."""
+        """A guard takes its fast branch, and any other conditional its costliest."""
         if name := called_function(op):
             if name not in self._callees:
                 self._callees[name] = []  # In case it calls itself.
@@ -221,7 +226,7 @@ class CostModel:
             count = self._turns(op)
             return [Price(x.op, count * x.seconds, count * x.launches) for x in turn]
         choosing = [Price(op, self.rates.launch_seconds)] if len(bodies) > 1 else []
-        return min(bodies, key=total) + choosing
+        return (min if op.attribute(OWN_REGION) else max)(bodies, key=total) + choosing
 
     def _is_free(self, kernel: Kernel, schedule: "_Schedule") -> bool:
         op, names = kernel.root, {x.short_name for x in (kernel.root, *kernel.fused)}
@@ -279,7 +284,7 @@ class CostModel:
         )
 
     def _turns(self, loop: While) -> int:
-        count = trip_count(loop, self._constants)
+        count = trip_count(loop, self._values)
         return UNKNOWN_TURNS if count is None else count
 
     def _turns_of(self, block: Block) -> float:
@@ -354,6 +359,11 @@ def _transposed_by_xla(op: Op, operands: Sequence[Value]) -> Iterator[Value]:
             places = [long.index(dim) for dim in batch if dim in long]
             if places and max(places) >= len(places):
                 yield x
+
+
+def _is_priced_with(op: Op, block: Block) -> bool:
+    """Whether a rewrite beside it may change its price, unlike that of a loop or a return."""
+    return bool(op.results) and not _has_body(op) and op.block == block and op.is_static
 
 
 def _has_body(op: Op) -> bool:

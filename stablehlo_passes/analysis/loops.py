@@ -10,7 +10,7 @@ from stablehlo_passes.ir.sharding import unconstrained
 def trip_count(loop: While, constants: ConstantValues) -> int | None:
     """For a loop that runs while a counter, which grows by a constant, is below a constant.
 
-    A start that is not known is taken to be zero.
+    A start that is not known is taken to be zero, if the limit is above that.
     """
     condition = loop.regions[0]
     test = unconstrained(condition.returned[0]).producer
@@ -29,5 +29,7 @@ def trip_count(loop: While, constants: ConstantValues) -> int | None:
     end, stride = constants.splat(limit), constants.splat(step.operands[1])
     if end is None or stride is None or not stride > 0:
         return None
-    turns = (end - (constants.splat(loop.operands[counter.index]) or 0)) / stride
-    return max(math.ceil(turns), 0) if math.isfinite(turns) else None
+    start = constants.splat(loop.operands[counter.index])
+    turns = (end - (start or 0)) / stride
+    is_known = math.isfinite(turns) and (start is not None or turns > 0)
+    return max(math.ceil(turns), 0) if is_known else None

@@ -1,6 +1,6 @@
 """How XLA will spread each value over devices."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 
 from stablehlo_passes.errors import Declined, Reason
@@ -14,7 +14,7 @@ _MOST_SOURCES = 16
 
 
 class Shardings:
-    """Infers them once, at the first question, for the values that the module has then."""
+    """Infers them once, at the first question. Later values know theirs through `inherit`."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
@@ -28,10 +28,11 @@ class Shardings:
             raise Declined(self._inferred)
         return self._inferred.get(value)
 
-    def inherit(self, replacements: Mapping[Value, Value]) -> None:
-        """Each new value will be sharded as the one that it replaces."""
-        if isinstance(known := vars(self).get("_inferred"), dict):
-            known.update({new: known[old] for old, new in replacements.items() if old in known})
+    def inherit(self, old: Value, new: Value) -> None:
+        """A value that a rewrite has made will be sharded as the one that it replaces."""
+        known = vars(self).get("_inferred")  # Before the first question, there is nothing to keep.
+        if isinstance(known, dict) and old in known and new.producer not in self._original:
+            known.setdefault(new, known[old])
 
     def shard_count(self, values: Iterable[Value]) -> int:
         """Over how many devices the work on these values is spread. It is a guess, for costs.

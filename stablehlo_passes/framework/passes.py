@@ -49,7 +49,8 @@ class PassContext:
     ) -> None:
         """A pass that `is_required` rewrites even where the cost model expects no gain."""
         self.module, self.target, self.is_required = module, target, is_required
-        self.rewriter, self.shardings = Rewriter(module), Shardings(module)
+        self.rewriter = Rewriter(module)
+        self.infer_shardings_again()
         self.constants = ConstantValues(given=module.frozen_arguments)
         self._report, self._pass, self._budget = report, running, budget
         self._shared: dict[type, object] = {}
@@ -59,8 +60,7 @@ class PassContext:
         module, target = self.module, self.target
         if target.rates is None:
             raise Declined(Reason("no device is named, so no gain is known", Cause.NO_GAIN))
-        frozen = module.frozen_arguments
-        return CostModel(module, target.rates, self.shardings, frozen, target.triton_gemm)
+        return CostModel(module, target.rates, self.shardings, target.triton_gemm)
 
     def shared(self, cls: type[T], *arguments: Any) -> T:
         """One object of that class for the whole run, to remember things between rewrites."""
@@ -70,6 +70,7 @@ class PassContext:
 
     def infer_shardings_again(self) -> None:
         self.shardings = Shardings(self.module)
+        self.rewriter.on_replacement = self.shardings.inherit
         vars(self).pop("costs", None)
 
     def require_gain(

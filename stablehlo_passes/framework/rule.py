@@ -72,7 +72,6 @@ class Rule(Pass, Generic[OpT]):
         replacements, source = {rewrite.old or op.result: rewrite.new}, op.source
         if self.only_profitable:
             context.require_gain(replacements, rewrite.unseen, rewrite.weights, rewrite.margin)
-        context.shardings.inherit(replacements)
         if rewrite.apply:
             rewrite.apply()
         else:

@@ -1,7 +1,7 @@
 """The one owner of every change to existing ops, and of every erase."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -22,6 +22,9 @@ _REFERRING_OPS = {"func.call", "stablehlo.composite", "stablehlo.custom_call"}
 
 class Rewriter(Builder):
     """Replacing a value also erases whatever was computed for it alone."""
+
+    on_replacement: Callable[[Value, Value], None] | None = None
+    """Is told each value that is replaced, and its replacement."""
 
     def replace(self, op: Op, *values: Value) -> None:
         """Replace each result of `op`, and erase it."""
@@ -68,6 +71,8 @@ class Rewriter(Builder):
     def _redirect(self, old: Value, new: Value) -> None:
         if not old.has_type_of(new):
             raise TypeError(f"{old} can't be replaced with {new}")
+        if self.on_replacement:
+            self.on_replacement(old, new)
         old.raw.replace_all_uses_with(new.raw)
         self.module.is_simplified = False
 

@@ -16,9 +16,10 @@ from stablehlo_passes.framework.reporting.entries import Advice, Entry, HotSpot
 from stablehlo_passes.framework.reporting.rows import merged_scope, without_numbers
 from stablehlo_passes.framework.simplification.simplifier import simplify_once
 from stablehlo_passes.framework.target import Target
-from stablehlo_passes.ir import Module, Op, Rewriter
+from stablehlo_passes.ir import Module, Op, Rewriter, traits
 from stablehlo_passes.ir.locations import layer_at
 from stablehlo_passes.ir.ops import CustomCall, Product
+from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
 from stablehlo_passes.passes.mixed_precision.products import is_plainly_worthwhile, suits_bf16
 
@@ -39,7 +40,7 @@ class Baseline(NamedTuple):
     @staticmethod
     def of(original: Module, target: Target) -> "Baseline":
         """It may simplify the module."""
-        prices = _prices(original, target, with_frozen=False)
+        prices = _prices(original, target, freezes=False)
         if prices is None:
             return Baseline(None, False)
         is_advisable = _may_gain_by_bf16(prices, target)
@@ -57,7 +58,7 @@ class Baseline(NamedTuple):
 
 
 def add_to(report: Report, baseline: Baseline, rewritten: Module, target: Target) -> None:
-    prices = None if baseline.seconds is None else _prices(rewritten, target, with_frozen=True)
+    prices = None if baseline.seconds is None else _prices(rewritten, target, freezes=True)
     if baseline.seconds is None or prices is None:
         return
     seconds = total(prices)
@@ -89,15 +90,14 @@ def add_to_unchanged(
             add_to(report, Baseline.of(copy, target), copy, target)
 
 
-def _prices(module: Module, target: Target, with_frozen: bool) -> list[Price] | None:
+def _prices(module: Module, target: Target, freezes: bool) -> list[Price] | None:
     if target.rates is None:
         return None
-    frozen = module.frozen_arguments if with_frozen else {}
     try:
         return CostModel(
-            module, target.rates, Shardings(module), frozen, target.triton_gemm
+            module, target.rates, Shardings(module), target.triton_gemm, freezes
         ).whole()
-    except (Declined, RecursionError):  # A shape is symbolic, or calls are nested very deeply.
+    except Declined:  # A shape is symbolic.
         return None
 
 
@@ -106,15 +106,22 @@ def _may_gain_by_bf16(prices: Sequence[Price], target: Target) -> bool:
 
 
 def _saved_by_bf16(prices: Iterable[Price], target: Target) -> float:
-    """A matmul in bf16 has twice the rate, and half the bytes. Other savings are not counted."""
+    """A matmul in bf16 has twice the rate and half the bytes, but arguments must be converted.
+
+    What other kernels save is not counted.
+    """
     rates, least = target.rates, MixedPrecision.min_multiplications
     if not (target.is_cuda and rates and rates.has_bf16):
         return 0
-    return sum(
-        (price.seconds - price.launches * rates.launch_seconds) / 2
-        for price in prices
-        if isinstance(price.op, Product) and is_plainly_worthwhile(price.op, least)
+    lowered = [
+        x for x in prices if isinstance(x.op, Product) and is_plainly_worthwhile(x.op, least)
+    ]
+    sources = {source_of(x, traits.VIEWS) for price in lowered for x in price.op.operands}
+    given = [x for x in sources if x.producer is None and x not in x.module.frozen_arguments]
+    converting = sum(
+        rates.launch_seconds + 1.5 * x.type.nbytes / rates.bytes_per_second for x in given
     )
+    return sum(x.seconds - x.launches * rates.launch_seconds for x in lowered) / 2 - converting
 
 
 def _savings_by_remedy(declines: Iterable[Entry]) -> Iterable[tuple[str, float]]:

@@ -26,7 +26,7 @@ MATMUL = 2 * N**3 / (0.7 * 989e12)
 def prices(function, *arguments, rates=H100):
     module = reading.read(jax.jit(function).lower(*arguments).as_text())
     simplify(Rewriter(module))
-    return CostModel(module, rates, Shardings(module), {}, triton_gemm=True).whole()
+    return CostModel(module, rates, Shardings(module)).whole()
 
 
 def without_launches(found):
@@ -68,9 +68,55 @@ def test_a_loop_counts_its_turns():
     assert without_launches(prices(unknown, X)) == pytest.approx(UNKNOWN_TURNS * MATMUL, rel=0.02)
 
 
-def test_a_conditional_takes_its_cheapest_branch():
+def test_a_conditional_takes_its_costliest_branch():
     found = prices(lambda x: lax.cond(x[0, 0] > 0, lambda: x @ x, lambda: x + 1), X)
-    assert without_launches(found) == pytest.approx(2 * ONE_PASS, rel=0.02)
+    assert without_launches(found) == pytest.approx(MATMUL, rel=0.02)
+
+
+def test_a_loop_that_starts_anywhere_below_zero_is_not_free():
+    start = jax.ShapeDtypeStruct((), jnp.int32)
+    found = prices(lambda x, start: lax.fori_loop(start, 0, lambda _, y: y @ x, x), X, start)
+    assert without_launches(found) == pytest.approx(UNKNOWN_TURNS * MATMUL, rel=0.02)
+
+
+@pytest.mark.parametrize("turns", [1, 1000])
+def test_freezing_a_loop_s_length_gains_nothing(turns):
+    def model(turns, x):
+        return lax.fori_loop(0, turns, lambda _, y: y @ x, x)
+
+    report = shp.freeze(model, jnp.int32(turns), target="cuda:sm_90").report(X)
+    assert report.estimated_speed_up == pytest.approx(1, rel=0.02)
+
+
+def test_a_symbolic_shape_elsewhere_blocks_no_rewrite():
+    shapes = (N, 1024), (1024, 8191), jax.export.symbolic_shape("n")
+    arguments = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    exported = jax.export.export(jax.jit(lambda x, w, z: (x @ w, 2 * z)))(*arguments)
+    assert shp.rewrite(exported, target="cuda:sm_90").report.rewrites("pad-for-tensor-cores")
+
+
+@pytest.mark.parametrize(("rows", "is_advised"), [(128, False), (16384, True)])
+def test_mixed_is_not_advised_where_converting_the_weights_costs_more(rows, is_advised):
+    arguments = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(rows, N), (N, N)])
+    assert (
+        bool(shp.optimize(jnp.matmul, target="cuda:sm_90").report(*arguments).advice) == is_advised
+    )
+
+
+def test_a_value_that_padding_has_rebuilt_keeps_its_sharding():
+    def model(x, w1, w2, adjacency):
+        hidden = jnp.tanh(x @ w1)
+        return hidden @ w2, adjacency @ hidden
+
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
+    shapes = [(4100, 4096), (4096, 4095), (4095, 4096), (4096, 4100)]
+    arguments = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, spec))
+        for shape, spec in zip(shapes, [P("d"), P(), P(), P()], strict=True)
+    )
+    report = shp.rewrite(jax.jit(model).lower(*arguments), target="cuda:sm_90").report
+    assert len(report.rewrites("pad-for-tensor-cores")) == 2
+    assert "sharded" in report.declines("pad-for-tensor-cores")[0].message
 
 
 @pytest.mark.parametrize("capability", GPUS)

@@ -24,8 +24,8 @@ def require_gain(splitting: Splitting, context: PassContext) -> None:
         b.insert_after(logits.ops[-1])
         replacements = dict(zip(logits.outputs, splitting.build(b), strict=True))
         change = context.costs.change(replacements, b.created)
-    if (delay := (change.added - change.removed) / seconds) > _MOST_DELAY:
-        text = f"chunks would save memory, but add {delay:.0%} to the time"
+    if (delay := change.added - change.removed) > _MOST_DELAY * seconds:
+        text = f"chunks would save memory, but add {delay / (seconds or delay):.0%} to the time"
         raise Declined(Reason(text, Cause.NO_GAIN))
 
 

@@ -19,7 +19,7 @@ from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Gain, Pass, PassContext
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
-from stablehlo_passes.ir.effects import is_pure
+from stablehlo_passes.ir.effects import OWN_REGION, is_pure
 from stablehlo_passes.ir.ops import (
     Compare,
     Convert,
@@ -66,11 +66,11 @@ class FoldBf16Conversions(Pass):
         def fold(op: Op) -> None:
             with context.attempt(op):
                 source, name = op.source, op.short_name
+                is_in_guard = any(x.attribute(OWN_REGION) for x in op.ancestors())
                 folder.fold(op)
+                is_minor = is_in_guard or name not in traits.PRODUCTS
                 context.rewritten(
-                    f"folded the converts around {name}",
-                    source,
-                    is_clean_up=name not in traits.PRODUCTS,
+                    f"folded the converts around {name}", source, is_clean_up=is_minor
                 )
 
         waiting = []

@@ -65,7 +65,6 @@ class PadForTensorCores(Rule[Product]):
                 [operands.get(op, n, shapes[n], needs_zeros=is_summed) for n in (LHS, RHS)]
             )
             product = source_of(result, ["slice"]).producer
-            context.shardings.inherit({op.result: result})
             b.replace(op, result)
             if product and (rows := returned.pieces_of_rows(product, plan, dims)):
                 rows.build(b)
