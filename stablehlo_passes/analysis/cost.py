@@ -12,27 +12,21 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.convolutions import is_filter_gradient
 from stablehlo_passes.analysis.evaluation import inputs_of
 from stablehlo_passes.analysis.loops import trip_count
-from stablehlo_passes.analysis.pricing import fusion, libraries
-from stablehlo_passes.analysis.pricing.fusion import ALIASES, Kernel
-from stablehlo_passes.analysis.pricing.rates import CPU, Rates
+from stablehlo_passes.analysis.pricing import fusion
+from stablehlo_passes.analysis.pricing.rates import Rates
+from stablehlo_passes.analysis.pricing.schedule import Device, Schedule
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Block, Module, Op, Value, traits, walls
 from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.ops import (
     Broadcast,
-    Convolution,
-    CustomCall,
-    Dot,
     Function,
-    Reduce,
     While,
     called_function,
 )
-from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.ir.walks import reach
 
 UNKNOWN_TURNS = 32
@@ -41,11 +35,7 @@ _NEIGHBOURS = 96
 """How many ops around a rewrite are priced with it, since XLA may fuse them with the new ones."""
 _SMALLER = 64
 """The search for those ends at a value this many times smaller than the rewrite's largest."""
-_LONGEST_FUSED_ROW = 1 << 14
-_NO_WORK = ("constant", "optimization_barrier", "tuple", "get_tuple_element", "create_token")
 _WITH_A_BODY = traits.CONTROL_FLOW | {"sdy.manual_computation", "func.call", "composite"}
-_LAYOUT_ONLY = ALIASES | {"transpose", "reverse"}
-_EPILOGUE = ALIASES | {"add", "maximum", "broadcast_in_dim", "constant"}
 
 Renames = Mapping[Value, Value]
 
@@ -118,7 +108,7 @@ class CostModel:
         """
         built, self._fixed = dict.fromkeys(op for op in built if not op.is_erased), fixed
         dying = walls.dying(replacements, built)
-        before, launch = Counter[float](), 0.0
+        difference, launch = Counter[float](), 0.0
         for block in dict.fromkeys(x.block for x in replacements if x.producer not in built):
             changed = [op for op in (*dying, *built) if op.block == block]
             readers = (op for x in replacements for op in x.users if _is_priced_with(op, block))
@@ -126,12 +116,12 @@ class CostModel:
             old, turns = [op for op in ops if op not in built], self._turns_of(block)
             inside, launch = {*ops, *built}, turns * self.rates.launch_seconds
             outputs = [x for op in old for x in op.results if not inside.issuperset(x.users)]
-            before.update(turns * each.seconds for each in self._of_part(old, outputs, {}))
+            difference.update(turns * each.seconds for each in self._of_part(old, outputs, {}))
             after = self._of_part(ops, outputs, replacements)
-            before.subtract(turns * each.seconds for each in after)
+            difference.subtract(turns * each.seconds for each in after)
         self._fixed = ()
         # A kernel that is there both before and after is in no doubt, and so is left out.
-        removed, added = sum((+before).elements()), sum((-before).elements())
+        removed, added = sum((+difference).elements()), sum((-difference).elements())
         return Change(removed, added, self.rates.doubt * added + launch / 2)
 
     def spent_after(self, op: Op) -> float:
@@ -200,14 +190,16 @@ class CostModel:
             else:
                 needed.update(inputs[op])
         kernels = fusion.kernels_of(inputs, outputs, self.rates, self.bytes_of)
-        schedule = _Schedule(kernels, outputs)
+        count = self._shardings.shard_count
+        device = Device(self.rates, self._triton_gemm, self.bytes_of, count, self._is_known)
+        schedule = Schedule(kernels, outputs, device)
         prices = []
         for kernel in kernels:
             op = kernel.root
             if _has_body(op):
                 prices += self._of_body(op, renames)
-            elif not self._is_free(kernel, schedule):
-                prices += (Price(op, x) for x in self._seconds(kernel, inputs[op], schedule))
+            else:
+                prices += (Price(op, x) for x in schedule.seconds(kernel, inputs[op]))
         return prices
 
     def _of_body(self, op: Op, renames: Renames) -> list[Price]:
@@ -221,67 +213,15 @@ class CostModel:
             return self._callees[name]
         bodies = [self._of_block(body, renames) for body in op.regions]
         if isinstance(op, While):
-            # XLA copies the small values that a loop carries, as they can't be updated in place.
+            # One more kernel counts the turns.
             turn = [*bodies[1], Price(op, self.rates.launch_seconds)]
             count = self._turns(op)
             return [Price(x.op, count * x.seconds, count * x.launches) for x in turn]
         choosing = [Price(op, self.rates.launch_seconds)] if len(bodies) > 1 else []
         return (min if op.attribute(OWN_REGION) else max)(bodies, key=total) + choosing
 
-    def _is_free(self, kernel: Kernel, schedule: "_Schedule") -> bool:
-        op, names = kernel.root, {x.short_name for x in (kernel.root, *kernel.fused)}
-        if op.short_name in _NO_WORK or op.is_marker or names <= ALIASES or not op.results:
-            return True
-        readers = [reader.root for reader in schedule.readers.get(op.result, ())]
-        if names <= _LAYOUT_ONLY and self.rates is not CPU and op.result not in schedule.outputs:
-            # XLA chooses layouts, and a library reads most of them.
-            return all(isinstance(x, Dot | Convolution | CustomCall) for x in readers)
-        # XLA folds constants, but no broadcast of one.
-        is_no_larger = self.bytes_of(op.result) <= 2 * sum(map(self.bytes_of, kernel.reads))
-        return is_no_larger and all(map(self._is_known, kernel.reads))
-
     def _is_known(self, value: Value) -> bool:
         return value in self._fixed or self._constants.is_from_constants(value)
-
-    def _seconds(
-        self, kernel: Kernel, operands: Sequence[Value], schedule: "_Schedule"
-    ) -> Iterator[float]:
-        """With those of the copies that XLA makes for it."""
-        op, rates = kernel.root, self.rates
-        reads = {x: min(times, 1) * self.bytes_of(x) for x, times in kernel.reads.items()}
-        written = sum(map(self.bytes_of, op.results))
-        launch = rates.launch_seconds
-        if fusion.is_generated_by_xla(op):
-            if op.short_name in fusion.IN_PLACE:
-                written = self.bytes_of(operands[-1 if op.short_name == "scatter" else 1])
-            if self._is_epilogue(kernel, schedule):
-                return
-            if rates is not CPU and (shared := schedule.merge(kernel, self.bytes_of)):
-                launch, reads = 0, {x: n for x, n in reads.items() if x not in shared}
-            arithmetic = kernel.instructions / rates.instructions_per_second
-        else:
-            arithmetic = libraries.arithmetic_seconds(op, operands, rates)
-            arithmetic /= self._shardings.shard_count([*operands, *op.results])
-            for x in _transposed_by_xla(op, operands) if rates is not CPU else ():
-                writer = schedule.writers.get(x)
-                if not (writer and _can_transpose(writer)) and not self._is_known(x):
-                    yield launch + 2 * self.bytes_of(x) / rates.bytes_per_second
-        yield launch + max((sum(reads.values()) + written) / rates.bytes_per_second, arithmetic)
-
-    def _is_epilogue(self, kernel: Kernel, schedule: "_Schedule") -> bool:
-        """Whether cuDNN or cuBLAS does it while writing: a bias, a residual and a ReLU."""
-        ops = [kernel.root, *kernel.fused]
-        large = [x for x in ops if x.results and x.result.type.size == kernel.root.result.type.size]
-        if self.rates is CPU or not {x.short_name for x in large} <= _EPILOGUE:
-            return False
-        products = (x.producer for x in kernel.reads if schedule.readers[x] == [kernel])
-        biases = [len(long_axes(x.operand.shape)) for x in large if isinstance(x, Broadcast)]
-        # With Triton's matmuls on, XLA has fixed its fusions before cuBLAS could take a bias.
-        takes_bias = not (biases and self._triton_gemm)
-        return max(biases, default=0) <= 1 and any(
-            not x.is_grouped if isinstance(x, Convolution) else isinstance(x, Dot) and takes_bias
-            for x in products
-        )
 
     def _turns(self, loop: While) -> int:
         count = trip_count(loop, self._values)
@@ -290,36 +230,6 @@ class CostModel:
     def _turns_of(self, block: Block) -> float:
         around = (block.owner, *block.owner.ancestors())
         return math.prod(self._turns(op) for op in around if isinstance(op, While))
-
-
-class _Schedule:
-    """Who writes and reads each value, and which of XLA's own kernels run as one."""
-
-    def __init__(self, kernels: Sequence[Kernel], outputs: Sequence[Value]) -> None:
-        self.outputs = set(outputs)
-        self.writers = {x: kernel for kernel in kernels for x in kernel.root.results}
-        self.readers: dict[Value, list[Kernel]] = {}
-        self._stages: dict[Kernel, int] = {}
-        """How many kernels that must have finished lie on the longest path to each."""
-        for kernel in kernels:
-            for x in kernel.reads:
-                self.readers.setdefault(x, []).append(kernel)
-            earlier = (self.writers[x] for x in kernel.reads if x in self.writers)
-            self._stages[kernel] = max(
-                (self._stages[x] + _must_finish_first(x) for x in earlier), default=0
-            )
-        self._in_registers: set[tuple[Value, int]] = set()
-
-    def merge(self, kernel: Kernel, size: fusion.Bytes) -> set[Value]:
-        """The large values that another kernel of its stage has at hand, so that they merge."""
-        stage, tensors = self._stages[kernel], [*kernel.reads, *kernel.root.results]
-        largest = max(map(size, tensors))
-        large = [
-            x for x in tensors if 4 * size(x) >= largest and round(kernel.reads.get(x, 1), 1) == 1
-        ]
-        shared = {x for x in large if (x, stage) in self._in_registers}
-        self._in_registers.update((x, stage) for x in large)
-        return shared
 
 
 def total(prices: Iterable[Price]) -> float:
@@ -333,32 +243,6 @@ def _by_op(prices: Iterable[Price]) -> list[Price]:
         earlier = sums.get(op, Price(op, 0, 0))
         sums[op] = Price(op, earlier.seconds + seconds, earlier.launches + launches)
     return list(sums.values())
-
-
-def _must_finish_first(kernel: Kernel) -> bool:
-    """A sum over short rows need not, which is why a softmax or a layer norm is one kernel."""
-    op = kernel.root
-    if isinstance(op, Reduce) and op.dims == (op.operand.rank - 1,):
-        return op.operand.shape[-1] > _LONGEST_FUSED_ROW
-    return not fusion.is_fusible(op)
-
-
-def _can_transpose(kernel: Kernel) -> bool:
-    """Whether it does some work anyway, and so can write its result in any layout."""
-    names = {x.short_name for x in (kernel.root, *kernel.fused)}
-    return fusion.is_fusible(kernel.root) and not names <= ALIASES
-
-
-def _transposed_by_xla(op: Op, operands: Sequence[Value]) -> Iterator[Value]:
-    """cuDNN wants a filter's output channels first, and cuBLAS an operand's batch dimensions."""
-    if isinstance(op, Convolution) and op.dims.kernel_output and not is_filter_gradient(op):
-        yield operands[1]
-    if isinstance(op, Dot):
-        for x, batch in zip(operands, (op.dims.lhs_batch, op.dims.rhs_batch), strict=True):
-            long = long_axes(x.shape)
-            places = [long.index(dim) for dim in batch if dim in long]
-            if places and max(places) >= len(places):
-                yield x
 
 
 def _is_priced_with(op: Op, block: Block) -> bool:

@@ -25,7 +25,7 @@ class CudnnBatchNorm(Pass):
     exact = False
     lowers = "raise-batch-norm"
 
-    only_fused: bool = option(False, "lower only the training that a ReLU follows")
+    only_fused: bool = option(False, "lower only a training batch norm followed by a ReLU")
 
     def run(self, context: PassContext) -> None:
         if not any(map(BatchNorm.of, context.module.body.walk())):

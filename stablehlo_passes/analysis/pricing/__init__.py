@@ -1,5 +1,5 @@
 """The parts of the cost model, `analysis/cost.py`.
 
-`rates` has each device's speeds, `fusion` groups ops into the kernels that XLA would launch, and
-`libraries` times the arithmetic of those that are matmuls, convolutions, attention or sorts.
+`rates` has each device's speeds, and `fusion` groups ops into the kernels that XLA would launch.
+`schedule` times those, and asks `libraries` about matmuls, convolutions, attention and sorts.
 """

@@ -57,7 +57,9 @@ class BatchNormOnCudnn(Lowering[BatchNorm], kind="batch_norm"):
         if epilogue.wall:
             context.declined(f"its ReLU is not fused: {epilogue.wall}", source)
         if self._only_fused and epilogue.activation is Activation.NONE:
-            raise Declined("it is no training that a ReLU follows, and only-fused is set")
+            raise Declined(
+                "only-fused lowers only a training batch norm that is followed by a ReLU"
+            )
         self._require_passed_trial(norm, epilogue.activation)
 
         emitter = Emitter(norm, context.rewriter)
