@@ -56,8 +56,8 @@ def show(demo: Demo, device: jax.Device, target: str | None = None) -> None:
 
     stock, fast = jax.jit(function), shp.optimize(function, target=target, fallback=False)
     report = str(fast.report(*arguments))
-    verdict, _, details = report.partition("\n\n")
-    print(report if details.count("\n") < _MOST_LINES else verdict, end="\n\n", flush=True)
+    verdict, _, _ = report.partition("\n\n")
+    print(report if report.count("\n") < _MOST_LINES + 2 else verdict, end="\n\n", flush=True)
     print(f"Against jax.jit, {fast.check(*arguments)}\n", flush=True)
 
     times = time_interleaved(

@@ -69,4 +69,4 @@ def every_rewrite_pays(monkeypatch):
     """For tests of what `default` makes of programs that are too small to gain."""
     from stablehlo_passes.framework.passes import PassContext
 
-    monkeypatch.setattr(PassContext, "require_gain", lambda *_: None)
+    monkeypatch.setattr(PassContext, "require_gain", lambda *_, **__: None)

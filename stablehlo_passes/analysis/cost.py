@@ -27,6 +27,7 @@ from stablehlo_passes.ir.ops import (
     While,
     called_function,
 )
+from stablehlo_passes.ir.sharding import ShardMap
 from stablehlo_passes.ir.walks import reach
 
 UNKNOWN_TURNS = 32
@@ -35,7 +36,7 @@ _NEIGHBOURS = 96
 """How many ops around a rewrite are priced with it, since XLA may fuse them with the new ones."""
 _SMALLER = 64
 """The search for those ends at a value this many times smaller than the rewrite's largest."""
-_WITH_A_BODY = traits.CONTROL_FLOW | {"sdy.manual_computation", "func.call", "composite"}
+_WITH_A_BODY = traits.CONTROL_FLOW | {ShardMap.NAME, "func.call", "composite"}
 
 Renames = Mapping[Value, Value]
 
@@ -168,7 +169,7 @@ class CostModel:
     def _of_part(
         self, ops: Sequence[Op], outputs: Sequence[Value], renames: Renames
     ) -> list[Price]:
-        inputs = {op: _inputs(op, renames) for op in ops}
+        inputs, renames = _inputs_by_op(ops, renames)
         sorter = TopologicalSorter(
             {op: [x.producer for x in each if x.producer in inputs] for op, each in inputs.items()}
         )
@@ -177,7 +178,7 @@ class CostModel:
 
     def _of_block(self, block: Block, renames: Renames) -> list[Price]:
         *ops, last = block.ops
-        inputs = {op: _inputs(op, renames) for op in ops}
+        inputs, renames = _inputs_by_op(ops, renames)
         return self._of_ops(inputs, _inputs(last, renames), renames)
 
     def _of_ops(
@@ -252,6 +253,22 @@ def _is_priced_with(op: Op, block: Block) -> bool:
 
 def _has_body(op: Op) -> bool:
     return op.short_name in _WITH_A_BODY
+
+
+def _inputs_by_op(ops: Sequence[Op], renames: Renames) -> tuple[dict[Op, list[Value]], Renames]:
+    """A `shard_map` gives way to its body, since XLA fuses across its borders."""
+    found, pending, renames = [], list(ops)[::-1], dict(renames)
+    while pending:
+        if (op := pending.pop()).name == ShardMap.NAME:
+            [body] = op.regions
+            passed = zip(
+                (*body.arguments, *op.results), (*op.operands, *body.returned), strict=True
+            )
+            renames.update((old, new) for old, new in passed if old not in renames)
+            pending += body.ops[-2::-1]
+        else:
+            found.append(op)
+    return {op: _inputs(op, renames) for op in found}, renames
 
 
 def _inputs(op: Op, renames: Renames) -> list[Value]:

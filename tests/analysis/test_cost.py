@@ -145,6 +145,18 @@ def test_the_same_work_on_each_device_gets_the_same_decision(rows, pays):
     assert many.estimated_speed_up == pytest.approx(one.estimated_speed_up)
 
 
+def test_attention_on_a_mesh_is_priced_as_each_device_s_share():
+    def figure(devices):
+        mesh = Mesh(np.array(jax.devices("cpu")[:devices]), ("d",))
+        shape, sharding = (4 * devices, 256, 8, 64), NamedSharding(mesh, P("d"))
+        x = jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
+        step = jax.grad(lambda x: (jax.nn.dot_product_attention(x, x, x) ** 2).sum())
+        return shp.rewrite(jax.jit(step).lower(x), target="cuda:sm_90").report.estimated_speed_up
+
+    assert figure(1) > 1.2
+    assert figure(4) == pytest.approx(figure(1), rel=0.3)
+
+
 def test_the_kernels_that_a_rewrite_adds_count_against_it_unless_it_is_required():
     """Scaling f32 into f16, and the guard, take more launches than a small attention has."""
     x = jax.ShapeDtypeStruct((2, 32, 2, 32), jnp.float32)

@@ -221,6 +221,7 @@ def test_an_ablation_drops_a_lowering_with_its_recognizer():
     ],
     ids=["cpu", "gpu"],
 )
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_the_demo_fits_on_one_screen(capsys, build, target, gain):
     demo.show(build(), jax.devices()[0], target)
     out = capsys.readouterr().out

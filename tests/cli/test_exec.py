@@ -107,7 +107,7 @@ def test_a_plugin_and_the_verbose_summary(run, tmp_path):
     plugin = ROOT / "docs" / "examples" / "divide_to_multiply.py"
     options = ["--load-pass-plugin", plugin, "-p", "divide-to-multiply", "--verbose"]
     status, _, err = run(*EXEC, *options, "job.py")
-    assert status == 0 and "May run faster: 1 rewrite by divide-to-multiply." in err
+    assert status == 0 and "(estimated): 1 rewrite by divide-to-multiply." in err
     assert "job.py:1" in err
 
 

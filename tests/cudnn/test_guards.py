@@ -9,7 +9,7 @@ import stablehlo_passes as shp
 from tests.cudnn.layers import attend, calls_in, in_float64, tokens, training
 from tests.support import lower, normal, relative_error, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("every_rewrite_pays")]
 
 BIAS = normal((1, 2, 32, 32), "float32", 1)
 MODELS = {
@@ -61,7 +61,7 @@ def test_default_raises_only_what_the_target_runs(target, model, reason):
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="the GPU is then no guess")
 def test_wide_heads_are_trained_only_on_a_gpu_that_is_named():
     guessed = shp.rewrite(text_of("wide training"), target="cuda")
-    assert "name one in the target" in guessed.report.declines("raise-attention")[0].message
+    assert "sm_90 is only assumed" in guessed.report.declines("raise-attention")[0].message
     assert calls_in(shp.rewrite(text_of("wide training"), target="cuda:sm_90").text)
     assert calls_in(shp.rewrite(text_of("wide inference"), target="cuda").text)
     # On a CPU the calls are expanded, so the guess does no harm.

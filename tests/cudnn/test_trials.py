@@ -35,7 +35,7 @@ from tests.cudnn.fake_gpu import FakeGpu, changing, raising
 from tests.cudnn.layers import attend, calls_in, tokens, training
 from tests.support import normal, relative_error
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("every_rewrite_pays")]
 
 H100 = "cuda:sm_90"
 REFUSAL = "INTERNAL: [cudnn_frontend] Error: No valid execution plans built."

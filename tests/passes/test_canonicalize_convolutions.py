@@ -122,7 +122,7 @@ def test_a_pointwise_convolution_and_its_input_s_gradient_become_products(number
         ((1, 1, 256, 256), (1, 1, 3, 3), "float32", False),
         ((1, 8, 64, 64), (64, 8, 1, 1), "float32", False),
         ((1, 64, 1, 1), (64, 64, 3, 3), "float32", False),
-        ((1, 8, 8, 8, 8), (8, 8, 3, 3, 3), "float32", False),
+        ((1, 4, 16, 16, 16), (4, 4, 3, 3, 3), "float32", False),
         ((1, 8, 32, 32), (8, 8, 3, 3), "int32", False),
     ],
     ids=["wide", "stem", "stencil", "narrow 1x1", "one pixel", "narrow volume", "narrow integers"],

@@ -230,10 +230,10 @@ def decoder_step(tokens, width, words, layers=0, dtype=jnp.bfloat16):
     [
         ((16384, 2048, 128000, 8), "in up to 8 chunks"),
         ((16384, 768, 50257, 8, jnp.float32), "in up to 8 chunks"),
-        ((2048, 2048, 128000), "chunks would be too small"),
+        ((2048, 2048, 128000), "would take the memory that the logits save"),
         ((16384, 4096, 8192, 32), "too small a part of the memory"),
         ((8192, 4096, 128000, 8), "would take the memory that the logits save"),
-        ((8192, 64, 128000), "cost over 1% of the time"),
+        ((8192, 64, 128000), "would save memory, but add"),
     ],
 )
 def test_what_default_takes(sizes, outcome):

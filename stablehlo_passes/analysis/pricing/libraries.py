@@ -38,6 +38,8 @@ _UNUSUAL = 5
 """Gathering is this much slower in three dimensions, in f64, and for a grouped gradient."""
 _FASTEST_LOOP, _SLOWEST_LOOP, _FEW_WEIGHTS = 0.25, 1.4, 256
 """For each multiplication of a plain loop. It slows down with the root of a group's weights."""
+_FEW_CHANNELS = 32
+"""That of a 1x1 convolution slows down with its input channels, and has the usual speed here."""
 _CPU_TILE = 16
 """The library computes this many output channels at once."""
 _CPU_HALF_DEPTH = 24
@@ -109,7 +111,10 @@ def _cpu_convolution(op: Convolution) -> float:
     if not work or (op.is_grouped and not slides):  # XLA writes it as other ops.
         return 2 * work / rate
     if runs_as_plain_loops_on_cpu(op):
-        growth = math.sqrt(max(op.rhs.type.size / groups / _FEW_WEIGHTS, 1)) if slides else 1 / 2
+        weights, inputs = op.rhs.type.size / groups, op.rhs.shape[dims.kernel_input]
+        growth = (
+            math.sqrt(max(weights / _FEW_WEIGHTS, 1)) if slides else (inputs / _FEW_CHANNELS) ** 2
+        )
         return work * min(_FASTEST_LOOP * growth, _SLOWEST_LOOP) * 1e-9
     is_gradient = op.batch_groups > 1 or (op.is_grouped and math.prod(op.window.lhs_dilation) > 1)
     is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES) and not is_gradient

@@ -66,7 +66,7 @@ class Schedule:
             arithmetic = kernel.instructions / rates.instructions_per_second
         else:
             arithmetic = libraries.arithmetic_seconds(op, operands, rates)
-            arithmetic /= self._device.shard_count([*operands, *op.results])
+            arithmetic /= self._device.shard_count([*op.operands, *op.results])
             for x in _transposed_by_xla(op, operands) if rates is not CPU else ():
                 writer = self._writers.get(x)
                 if not (writer and _can_transpose(writer)) and not self._device.is_known(x):

@@ -7,6 +7,7 @@ fused, and gives reducers outside values, which XLA can't import.
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from stablehlo_passes.analysis.constant_values import origin_of
 from stablehlo_passes.ir import Block, Op, Value
 from stablehlo_passes.ir.effects import is_pure
 from stablehlo_passes.ir.ops import Barrier, Reduce
@@ -47,17 +48,18 @@ class Duplicates:
 
 
 def repeated_values(ops: Iterable[Op]) -> dict[Value, Value]:
-    """Each result that repeats an earlier one of these ops, with that one. Nothing is changed."""
-    same: dict[Value, Any] = {}
+    """Each result that repeats an earlier one, also in another `shard_map`, with that one.
+
+    It is for pricing, and changes nothing.
+    """
+    same: dict[Value, Value] = {}
     seen: dict[Hashable, Op] = {}
     for op in ops:
-        if (
-            op.results
-            and (not op.has_regions or isinstance(op, Reduce))
-            and not isinstance(op, Barrier)
-        ):
-            numbers = {x: same[x] for x in op.operands if x in same}
-            if (earlier := seen.setdefault((op.block, _fingerprint(op, numbers)), op)) is not op:
+        is_plain = isinstance(op, Reduce) or not (op.has_regions or isinstance(op, Barrier))
+        if op.results and is_plain:
+            outside = {x: origin_of(x) or x for x in op.operands}
+            sources = {x: same.get(source, source) for x, source in outside.items()}
+            if (earlier := seen.setdefault(_fingerprint(op, sources), op)) is not op:
                 same.update(zip(op.results, earlier.results, strict=True))
     return same
 

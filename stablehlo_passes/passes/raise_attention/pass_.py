@@ -7,8 +7,9 @@ from it and proves which values are attention's results, `matching` checks that 
 give them, and `emitting` replaces them.
 
 With `only-profitable`, the cost model prices the lowered calls with all the kernels around them.
-Under 16 queries or keys nothing is fused. In training with at least 8 times as many keys as the
-head size, where fusing saves much memory, any estimated gain is enough.
+Under 16 queries or keys nothing is fused. Any estimated gain is enough in half precision without a
+bias or dropout, and in training with at least 8 times as many keys as the head size, which saves
+much memory.
 """
 
 from collections.abc import Iterator, Sequence

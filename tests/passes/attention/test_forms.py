@@ -299,6 +299,7 @@ def test_a_soft_cap_is_declined_without_score_mod(target, jaxlib, cudnn, reason,
         (120, (9, 24), True, None),
     ],
 )
+@pytest.mark.usefixtures("every_rewrite_pays")
 def test_wide_heads_wherever_cudnn_takes_them(capability, cudnn, trains, depth, monkeypatch):
     monkeypatch.setattr(versions, "cudnn", lambda: cudnn)
     text = lower(with_gradients(attend) if trains else attend, *qkv(depth=160))

@@ -22,6 +22,7 @@ from stablehlo_passes.ir.attributes import symbol
 from stablehlo_passes.ir.guard import guarded
 from stablehlo_passes.ir.ops import Composite, Dot, called_function
 from stablehlo_passes.ir.precision import Rounding
+from stablehlo_passes.ir.types import HALF_TYPES
 
 _SHORTEST_PRICED = 16
 """With fewer queries, as in decoding, the kernel leaves most cores idle. Its time is unknown."""
@@ -69,11 +70,14 @@ class AttentionOnCudnn(Lowering[Form], kind="attention"):
                 results = _lowered(rewriter, op, context.target, itertools.count(1))
                 lowered.update(zip(op.results, results, strict=True))
             # The backward pass prepares q, k and v as the forward pass did, which XLA does once.
-            blocks = {op.block for op in composites}
+            blocks = {*(op.block for op in composites), *(x.block for x in values)}
             shared = (op for op in rewriter.created if op.block in blocks)
             # Scores that the backward pass no longer needs are most of a layer's memory.
             saves_memory = form.is_training and keys >= _KEYS_THAT_FILL_MEMORY * form.sizes.depth
-            context.require_gain(lowered | repeated_values(shared), margin=0 if saves_memory else 1)
+            # With nothing around the calls, there is little that the estimate could miss.
+            is_plain = form.dtype in HALF_TYPES and not (form.has_bias or form.dropout_size)
+            margin = 0 if saves_memory or is_plain else 1
+            context.require_gain(lowered | repeated_values(shared), margin=margin)
 
     def composites(self) -> list[Composite]:
         return self._composites
