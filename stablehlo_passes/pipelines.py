@@ -12,6 +12,7 @@ from stablehlo_passes.framework.lowering import Lowering
 from stablehlo_passes.framework.passes import BudgetSpent, Gain, Pass, PassContext
 from stablehlo_passes.framework.report import Report
 from stablehlo_passes.framework.reporting.entries import total
+from stablehlo_passes.framework.rule import Rule
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Module
@@ -183,6 +184,9 @@ def run_pipeline(
             break
         start = time.perf_counter()
         _run(step, PassContext(module, target, report, step, budget, step.name in required))
+        # A rule that has kept no rewrite has changed nothing.
+        if report.rewrites(step.name) or not isinstance(step, Rule):
+            _verify(module, step)
         report.seconds[step.name] = report.seconds.get(step.name, 0) + time.perf_counter() - start
         if after_each:
             after_each(step)
@@ -199,7 +203,10 @@ def _run(step: Pass, context: PassContext) -> None:
         raise
     except Exception as error:
         raise PassError(f"pass '{step.name}' failed: {error!r}") from error
-    if failure := reading.verification_failure(context.module):
+
+
+def _verify(module: Module, step: Pass) -> None:
+    if failure := reading.verification_failure(module):
         raise PassError(f"pass '{step.name}' left an invalid module:\n{failure}")
 
 

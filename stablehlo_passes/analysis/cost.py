@@ -8,6 +8,7 @@ It reads StableHLO and compiles nothing. Communication between devices is not co
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
@@ -87,7 +88,8 @@ class CostModel:
         self._module, self._shardings = module, shardings
         self._values = ConstantValues(given=module.frozen_arguments, through_walls=True)
         self._constants = self._values if freezes else ConstantValues(through_walls=True)
-        self._sizes: dict[Value, float] = {}
+        self.bytes_of = cache(partial(_bytes_of, shardings))
+        """Those of a value on one device."""
         self._fixed: Collection[Value] = ()
         self._callees: dict[str, list[Price]] = {}
 
@@ -137,14 +139,6 @@ class CostModel:
         ops = [x for x in reach([op], readers, 4 * _NEIGHBOURS) if fusion.is_generated_by_xla(x)]
         outputs = [x for each in ops for x in each.results if not set(x.users) <= set(ops)]
         return self._turns_of(op.block) * total(self._of_part(ops, outputs, {}))
-
-    def bytes_of(self, value: Value) -> float:
-        """On one device."""
-        if value not in self._sizes:
-            has_bytes = value.is_static or value.element_type is not None  # A token has none.
-            whole = value.type.nbytes if has_bytes else 0
-            self._sizes[value] = whole / self._shardings.shard_count([value])
-        return self._sizes[value]
 
     def _with_neighbours(self, ops: Sequence[Op], block: Block) -> list[Op]:
         """With what XLA may fuse with them, up to and including the next library calls."""
@@ -235,6 +229,12 @@ class CostModel:
 
 def total(prices: Iterable[Price]) -> float:
     return sum(price.seconds for price in prices)
+
+
+def _bytes_of(shardings: Shardings, value: Value) -> float:
+    if not value.is_static and value.element_type is None:  # A token, for one.
+        return 0
+    return value.type.nbytes / shardings.shard_count([value])
 
 
 def _by_op(prices: Iterable[Price]) -> list[Price]:

@@ -40,7 +40,7 @@ class Shardings:
         A value that a rewrite has made is spread as those that it is made from. Where the module
         does not tell, all is spread evenly.
         """
-        if self._module.partitions == 1:
+        if self._partitions == 1:
             return 1
         if isinstance(known := self._inferred, str):
             return self._module.partitions
@@ -82,6 +82,10 @@ class Shardings:
         if mesh is None or all(axis.name in manual or axis.size == 1 for axis in mesh.axes):
             return None
         return mesh, tuple(axis for axis in mesh.axes if axis.name not in manual)
+
+    @cached_property
+    def _partitions(self) -> int:
+        return self._module.partitions
 
     @cached_property
     def _any_mesh(self) -> Mesh | None:

@@ -115,7 +115,7 @@ class Builder:
         return self._adopt(raw)
 
     def _adopt(self, raw: Any) -> Op:
-        self.module.walks.clear()
+        self.module.changed(raw.block)
         self.created.append(self.module.op(raw))
         return self.created[-1]
 

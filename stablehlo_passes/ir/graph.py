@@ -311,7 +311,9 @@ class Block:
 
     @property
     def ops(self) -> list[Op]:
-        return [self.module.op(op) for op in self.raw.operations]
+        if (known := self.module.contents.get(self.raw)) is None:
+            known = self.module.contents[self.raw] = [*map(self.module.op, self.raw.operations)]
+        return known.copy()
 
     @property
     def first_op(self) -> Op:
@@ -358,7 +360,8 @@ class Module:
         self.was_simplified = False
         """Whether it ever was, so that its calls are inlined and the model's duplicates gone."""
         self.walks: dict[Any, list[Op]] = {}
-        """The result of `Block.walk`. Whoever makes, moves or erases an op clears them all."""
+        self.contents: dict[Any, list[Op]] = {}
+        """The results of `Block.walk` and `Block.ops`, until `changed` is called."""
         self._partial_sums: PartialSums | None = None
         self._ops: dict[int, Op] = {}
         self._values: dict[Any, Value] = {}
@@ -446,6 +449,11 @@ class Module:
             self._written_types[tensor] = types.to_mlir(tensor, self.context)
         return self._written_types[tensor]
 
+    def changed(self, raw_block: Any) -> None:
+        """Whoever adds an op to a block, or takes one out, says so."""
+        self.contents.pop(raw_block, None)
+        self.walks.clear()
+
     def forget(self, op: Op) -> None:
         """Disarm the wrappers of an op that is about to be erased. For the rewriter alone."""
         values = [*op.results, *(value for block in op.regions for value in block.arguments)]
@@ -453,5 +461,6 @@ class Module:
             del self._values[value.raw]
             value.raw = _ERASED
         del self._ops[_address(op.raw)]
-        self.walks.clear()
+        for raw_block in (op.raw.block, *(block.raw for block in op.regions)):
+            self.changed(raw_block)
         op.raw = _ERASED

@@ -53,8 +53,9 @@ class Rewriter(Builder):
 
     def move_before(self, ops: Iterable[Op], anchor: Op) -> None:
         for op in ops:
+            self.module.changed(op.raw.block)
             op.raw.move_before(anchor.raw)
-        self.module.walks.clear()
+        self.module.changed(anchor.raw.block)
 
     def add_argument(self, function: Function, tensor: TensorType) -> Value:
         """Append an argument. Calls of the function are not updated."""

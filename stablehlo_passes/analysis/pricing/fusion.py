@@ -111,19 +111,24 @@ def _pass_to_operands(
 ) -> None:
     """Two slices of a value compute it twice, where two elementwise ops share each element."""
     name = op.short_name
-    largest = operands[-1:] if name == "scatter" else operands[1:2] if name in IN_PLACE else []
-    elements = max(
-        _elements(x, size) for x in largest or (*op.results, *operands[: name in _ENDING])
-    )
+    if name in IN_PLACE:
+        counted = operands[-1 if name == "scatter" else 1]
+    else:
+        counted = operands[0] if name in _ENDING else op.result
+    elements = _elements(counted, size)
+    instructions = elements * _instructions(op, operands)
     for kernel, times in evaluations.items():
-        kernel.instructions += times * elements * _instructions(op, operands)
-        for position, operand in enumerate(operands):
-            earlier = readers[operand].get(kernel, 0)
-            if position or name not in _PICKING | IN_PLACE:
-                readers[operand][kernel] = max(earlier, times)
-            elif name != "dynamic_update_slice":
-                share = elements / max(_elements(operand, size), 1)
-                readers[operand][kernel] = earlier + times * share
+        kernel.instructions += times * instructions
+    reads_a_part = name in _PICKING or name in IN_PLACE
+    for operand in operands[reads_a_part:]:
+        reading = readers[operand]
+        for kernel, times in evaluations.items():
+            if times > reading.get(kernel, 0):
+                reading[kernel] = times
+    if reads_a_part and name != "dynamic_update_slice":
+        reading, share = readers[operands[0]], elements / max(_elements(operands[0], size), 1)
+        for kernel, times in evaluations.items():
+            reading[kernel] = reading.get(kernel, 0) + times * share
 
 
 def _cost_of_recomputing(
@@ -164,4 +169,4 @@ def _instructions(op: Op, operands: Sequence[Value]) -> int:
 
 
 def _elements(value: Value, size: Bytes) -> float:
-    return size(value) / value.dtype.itemsize if value.is_static else 0
+    return (found := size(value)) and found / value.type.dtype.itemsize

@@ -75,6 +75,8 @@ class Schedule:
 
     def _is_epilogue(self, kernel: Kernel) -> bool:
         """Whether cuDNN or cuBLAS does it while writing: a bias, a residual and a ReLU."""
+        if kernel.root.short_name not in _EPILOGUE:
+            return False
         ops = [kernel.root, *kernel.fused]
         large = [x for x in ops if x.results and x.result.type.size == kernel.root.result.type.size]
         if self._device.rates is CPU or not {x.short_name for x in large} <= _EPILOGUE:

@@ -122,13 +122,15 @@ class FoldIntoWeights(Rule[Product]):
                 )
             if checks_f16:
                 obstacles.append(_obstacle_in_f16(values, scaled, weights, last.result.dtype))
+            if not all(getattr(x, "remedy", None) for x in obstacles if x):
+                decline_if_any(filter(None, obstacles))
             operands[weights.position] = rewriter.convert(scaled, weights.value.dtype)
         product = rewriter.clone(op, operands)
         context.shared(set).add(product)  # It gets no remark, if nothing more can be folded.
         result = rewriter.convert(product.result, last.result.dtype)
 
         if affine.shift is not None:
-            if checks_f16 and result.dtype == F16 and not any(obstacles):
+            if checks_f16 and result.dtype == F16:
                 ranges.require_f16_range(values, affine.shift, None)
             bias = rewriter.convert(affine.shift, result.dtype)
             bias = rewriter.broadcast(bias, result.shape, weights.result_dims)
@@ -139,7 +141,7 @@ class FoldIntoWeights(Rule[Product]):
         result = _repeat_shape_ops(chain, result, rewriter)
 
         def apply() -> None:
-            """These obstacles are worth a remark only if the rewrite would pay."""
+            """A remedy is worth advising only if the rewrite would then pay."""
             decline_if_any(filter(None, obstacles))
             rewriter.replace(last, result)
 

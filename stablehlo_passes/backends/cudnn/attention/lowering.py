@@ -63,6 +63,10 @@ class AttentionOnCudnn(Lowering[Form], kind="attention"):
             text = f"{queries}x{keys} scores are too few for cuDNN to pay"
             raise Declined(Reason(text, Cause.NO_GAIN))
         rewriter, lowered = context.rewriter, dict(values)
+        # The layers of a model are alike, so once one has paid, the others need no price.
+        layer = form, *(x.block for x in values), *(op.name for op in rewriter.created)
+        if layer in (paying := context.shared(set)):
+            return
         composites = [op for op in rewriter.created if isinstance(op, Composite)]
         with rewriter.tentatively():
             for op in composites:
@@ -78,6 +82,7 @@ class AttentionOnCudnn(Lowering[Form], kind="attention"):
             is_plain = form.dtype in HALF_TYPES and not (form.has_bias or form.dropout_size)
             margin = 0 if saves_memory or is_plain else 1
             context.require_gain(lowered | repeated_values(shared), margin=margin)
+        paying.add(layer)
 
     def composites(self) -> list[Composite]:
         return self._composites
