@@ -16,8 +16,8 @@ from benchmarks.workloads import initial_variables, random_images, random_intege
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.runtime.timing import time_interleaved
 
-_MOST_LINES = 10
-"""Of a report's details, so that the whole output fits on one screen."""
+_MOST_LINES = 12
+"""Of a longer report only the verdict is shown, so that the whole output fits on one screen."""
 
 
 class Demo(NamedTuple):
@@ -57,7 +57,7 @@ def show(demo: Demo, device: jax.Device, target: str | None = None) -> None:
     stock, fast = jax.jit(function), shp.optimize(function, target=target, fallback=False)
     report = str(fast.report(*arguments))
     verdict, _, _ = report.partition("\n\n")
-    print(report if report.count("\n") < _MOST_LINES + 2 else verdict, end="\n\n", flush=True)
+    print(report if report.count("\n") < _MOST_LINES else verdict, end="\n\n", flush=True)
     print(f"Against jax.jit, {fast.check(*arguments)}\n", flush=True)
 
     times = time_interleaved(

@@ -29,7 +29,10 @@ class Rewrite(NamedTuple):
     """Makes the change, for a rule that does more than replace one value."""
     is_clean_up: bool = False
     margin: float = 1
-    """How many times the estimate's doubt it must save. Less, if it brings another benefit."""
+    """How many times the estimate's doubt it must save.
+
+    Less if it brings another benefit, and minus infinity if it pays together with other rewrites.
+    """
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def test_a_gradient_has_the_form_already():
 
 @pytest.mark.xla_gpu
 def test_xla_takes_the_backward_kernel():
-    text = lower(upsample, normal((8, 16, 16, 64)), normal((4, 4, 64, 32)))
+    text = lower(upsample, normal((64, 32, 32, 256)), normal((4, 4, 256, 128)))
     before, after = map(offline_gpu.compile_for_h100, (text, shp.rewrite(text, target="cuda").text))
     assert (set(before.calls), set(after.calls)) == (
         {"__cudnn$convForward"},

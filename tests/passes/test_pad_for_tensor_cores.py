@@ -256,6 +256,19 @@ def test_a_convolution_that_cannot_be_aligned_takes_the_padding_of_its_neighbor(
     assert not shp.rewrite(text, PROFITABLE, target="cuda:sm_90").report.rewrites(PASS)
 
 
+@pytest.mark.parametrize(("layers", "padded"), [(1, 0), (3, 3), (7, 7)])
+def test_convolutions_that_pay_only_together_are_padded(layers, padded):
+    def stack(x, weights):
+        for w in weights:
+            x = jax.nn.relu(conv(x, w))
+        return x
+
+    x, *weights = abstract((32, 256, 256, 45), *[(3, 3, 45, 45)] * layers)
+    result = shp.rewrite(lower(stack, x, weights), PROFITABLE, target="cuda:sm_90")
+    assert len(result.report.rewrites(PASS)) == padded
+    assert result.text.count("stablehlo.slice") == bool(padded)
+
+
 def test_a_loss_s_gradient_is_computed_on_the_padded_logits():
     """A `pad` of the gradient would keep XLA from writing that over the logits."""
 

@@ -66,6 +66,21 @@ class PaddedOperands:
             return value
         return _sliced_from(value, shape) or self._pad(value, shape, user.block, _MAX_OPS_BETWEEN)
 
+    def preview_after(self, value: Value, padded: Value) -> tuple[Value, Value]:
+        """The end of the elementwise ops that alone read `value`, and its padded form."""
+        for _ in range(_MAX_OPS_BETWEEN):
+            op = value.sole_user
+            if not (isinstance(op, Elementwise) and _operand_shape(op, padded.shape)):
+                break
+            if not value.rank or not all(x == value or _is_cheap_to_pad(x) for x in op.operands):
+                break
+            grown = [
+                padded if x == value else self._grow_input(x, padded.shape) for x in op.operands
+            ]
+            tensor = op.result.type.with_shape(padded.shape)
+            value, padded = op.result, self._rewriter.clone(op, grown, [tensor]).result
+        return value, padded
+
     def _find_ops_between(
         self, value: Value, shape: Dims, between: dict[Op, Dims], seen: set[Op]
     ) -> bool:

@@ -9,8 +9,10 @@ With `only-profitable`, a matmul's side of 512 or more is padded to a multiple o
 result of 64 MiB or more is computed in up to 16 pieces, so that it is not held twice.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.framework.passes import Gain, PassContext, Tuning, option
@@ -21,6 +23,7 @@ from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.pad_for_tensor_cores import returned
 from stablehlo_passes.passes.pad_for_tensor_cores.operands import PaddedOperands
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Planner, describe
+from stablehlo_passes.passes.pad_for_tensor_cores.runs import Run, runs_from
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT, RHS, padded_shapes
 
 
@@ -73,11 +76,22 @@ class PadForTensorCores(Rule[Product]):
             b.roll_back()
             pieces.build(b)
 
-        priced = padded([operands.preview(op, n, shapes[n]) for n in (LHS, RHS)])
+        paid_for: set[Product] = context.shared(set)
+        runs = runs_from(op, planner, operands, b)
+        alone = next(runs)
+        if self.only_profitable and op not in paid_for and not context.is_required:
+            paying = (run.products for run in chain([alone], runs) if _pays(run, context))
+            paid_for.update(next(paying, ()))
+        margin = -math.inf if op in paid_for else 1
         if columns:
             message = f"computed {columns.plan.total} columns {columns.size} at a time"
-            return Rewrite(message, priced, apply=partial(in_columns, columns))
-        return Rewrite(f"padded {describe(plan)}", priced, apply=pad)
+            return Rewrite(message, alone.result, apply=partial(in_columns, columns), margin=margin)
+        return Rewrite(f"padded {describe(plan)}", alone.result, apply=pad, margin=margin)
 
     def _planner(self, shardings: Shardings) -> Planner:
         return Planner(self.multiple, self.max_growth, self.only_profitable, shardings)
+
+
+def _pays(run: Run, context: PassContext) -> bool:
+    replacements = {run.products[-1].result: run.result}
+    return context.costs.change(replacements, context.rewriter.created).pays()
