@@ -8,12 +8,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from stablehlo_passes.ir import Module, Op, Value
 from stablehlo_passes.ir.effects import OWN_PREFIX
 from stablehlo_passes.ir.handovers import HANDING_OVER, handovers
 from stablehlo_passes.ir.ops import Composite, Function, Product
 from stablehlo_passes.ir.walks import reach
+
+OpT = TypeVar("OpT", bound=Op)
 
 
 class Dataflow:
@@ -27,6 +30,11 @@ class Dataflow:
 
     def named(self, *short_names: str) -> list[Op]:
         return [op for name in short_names for op in self._by_name.get(name, ())]
+
+    def find(self, view: type[OpT]) -> list[OpT]:
+        """Like the module's, but grouped by name, and without a look at the other ops."""
+        groups = (ops for ops in self._by_name.values() if isinstance(ops[0], view))
+        return [op for ops in groups for op in ops if isinstance(op, view)]
 
     @cached_property
     def products(self) -> list[Product]:

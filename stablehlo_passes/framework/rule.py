@@ -58,7 +58,7 @@ class Rule(Pass, Generic[OpT]):
         """
 
     def may_gain(self, flow: Dataflow) -> bool:
-        return any(map(self.is_candidate, flow.module.find(self.root)))
+        return any(map(self.is_candidate, flow.find(self.root)))
 
     def run(self, context: PassContext) -> None:
         ops: list[Any] = ops_outside_own_decompositions(context.module)

@@ -81,7 +81,9 @@ def add_to_unchanged(
     """For a program on which no pass ran. It is priced only if that may lead to advice."""
     if rates := target.rates:
         report.estimated_speed_up = 1.0
-        products = (op for op in flow.products if op.is_static)
+        products = [op for op in flow.products if op.is_static]
+        if all(op.multiplications < MixedPrecision.min_multiplications for op in products):
+            return
         times = {
             op: rates.launch_seconds + arithmetic_seconds(op, op.operands, rates) for op in products
         }

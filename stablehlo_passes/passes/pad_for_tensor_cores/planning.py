@@ -45,6 +45,9 @@ class Planner:
     def has_odd_side(self, op: Product) -> bool:
         if not op.is_static:
             return self._has_odd_weights(op)
+        multiple = self._multiple_for(op.lhs.dtype)
+        if isinstance(op, Dot) and not any(n % multiple for x in op.operands for n in x.shape):
+            return False
         is_candidate = _runs_on_tensor_cores(op) or (self.only_profitable and _runs_in_tf32(op))
         return is_candidate and bool(self._wanted_sizes(op)) and not _is_depthwise(op)
 

@@ -40,6 +40,7 @@ class _History:
 
 
 _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+_steps_of = functools.lru_cache(pipelines.parse)
 
 
 class ProgramRewriter:
@@ -47,7 +48,6 @@ class ProgramRewriter:
         self.pipeline = policy.pipeline
         self._policy = policy
         self._on_report = on_report
-        self._steps = functools.cache(functools.partial(pipelines.parse, policy.pipeline))
         self._surroundings = wrapping.surroundings(policy)
         self._reported: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -99,7 +99,7 @@ class ProgramRewriter:
         if self._policy.tune and flow.products:  # It tries more than the pipeline has.
             return True
         try:
-            return any(step.may_gain(flow) for step in self._steps(target))
+            return any(step.may_gain(flow) for step in _steps_of(self.pipeline, target))
         except Exception:  # Left to the passes, which report what they can't handle, or fall back.
             return True
 

@@ -250,7 +250,7 @@ def test_a_learned_factor_after_a_mask():
         ("bfloat16", 256, 64, True, True, True),
         ("bfloat16", 64, 64, False, True, False),
         ("bfloat16", 512, 64, False, True, True),
-        ("bfloat16", 4096, 128, False, True, False),
+        ("bfloat16", 4096, 128, False, True, True),  # Little time, but 3/4 of the memory.
     ],
 )
 def test_default_takes_what_pays(dtype, length, depth, is_causal, has_dropout, pays):
