@@ -37,7 +37,7 @@ EXPECTED_CALLS = {
     "resnet50-train-256": {FILTER_GRADIENT: RESNET_CONVOLUTIONS},
     "mobilenetv2-infer-256": {},
     "efficientnetb0-infer-256": {},
-    "unet-infer-32": {FUSED_CONVOLUTION: 4, CONVOLUTION: 3},
+    "unet-infer-32": {FUSED_CONVOLUTION: 5, CONVOLUTION: 2},
     "conv250-64": {CONVOLUTION: 1},
     "gpt2-f32-train-8x1024": WITH_DROPOUT,
     "bert-f32-train-32x512": WITH_DROPOUT,
