@@ -123,7 +123,7 @@ class PassContext:
         given = why.reasons if isinstance(why, Declined) else [why]
         reasons = [x if isinstance(x, Reason) else Reason(x, plain) for x in given]
         cause = next((x.cause for x in reasons if x.cause is not Cause.OBSTACLE), Cause.OBSTACLE)
-        self._record(Entry(self._pass.name, "declined", str(why), source), cause=cause)
+        entry = Entry(self._pass.name, "declined", str(why), source, cause=cause)
         # Following one remedy helps only if it leaves no obstacle that has none.
         if reasons and all(x.remedy for x in reasons):
             saves = reasons[0].saves
@@ -131,7 +131,8 @@ class PassContext:
                 with suppress(Declined):
                     saves = self.costs.spent_after(op)
             remedy = ", and ".join(dict.fromkeys(str(x.remedy) for x in reasons))
-            self._record(self._report.entries.pop(), remedy=remedy, remedy_seconds=saves or 0)
+            entry = dataclasses.replace(entry, remedy=remedy, remedy_seconds=saves or 0)
+        self._record(entry)
 
     def _record(self, entry: Entry, **fields: Any) -> None:
         entry = dataclasses.replace(entry, layer=layer_at(entry.source), **fields)

@@ -17,11 +17,6 @@ class Report(Findings):
         """How much faster the program will be, and the change that would help most."""
         return verdict.verdict(self)
 
-    @property
-    def suggestion(self) -> str | None:
-        """The text of the best advice."""
-        return self.advice[0].text if self.advice else None
-
     def extend(self, other: "Report") -> None:
         """Add what was done to another module. No estimate holds for both."""
         self.entries += other.entries

@@ -29,10 +29,9 @@ class Rewrite(NamedTuple):
     """Makes the change, for a rule that does more than replace one value."""
     is_clean_up: bool = False
     margin: float = 1
-    """How many times the estimate's doubt it must save.
-
-    Less if it brings another benefit, and minus infinity if it pays together with other rewrites.
-    """
+    """How many times the estimate's doubt it must save. Less, if it brings another benefit."""
+    is_paid_for: bool = False
+    """Whether the rule has already found that it pays, alone or together with other rewrites."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Rule(Pass, Generic[OpT]):
 
     def _keep(self, op: Op, rewrite: Rewrite, context: PassContext) -> None:
         replacements, source = {rewrite.old or op.result: rewrite.new}, op.source
-        if self.only_profitable:
+        if self.only_profitable and not rewrite.is_paid_for:
             context.require_gain(replacements, rewrite.unseen, rewrite.weights, rewrite.margin)
         if rewrite.apply:
             rewrite.apply()

@@ -21,7 +21,11 @@ from stablehlo_passes.ir.locations import layer_at
 from stablehlo_passes.ir.ops import CustomCall, Product
 from stablehlo_passes.ir.walks import source_of
 from stablehlo_passes.passes.mixed_precision.pass_ import MixedPrecision
-from stablehlo_passes.passes.mixed_precision.products import is_plainly_worthwhile, suits_bf16
+from stablehlo_passes.passes.mixed_precision.products import (
+    is_large_in_f32,
+    is_plainly_worthwhile,
+    suits_bf16,
+)
 
 _LEAST_GAIN = 1.05
 _HOT_SPOTS = 3
@@ -82,7 +86,7 @@ def add_to_unchanged(
     if rates := target.rates:
         report.estimated_speed_up = 1.0
         products = [op for op in flow.products if op.is_static]
-        if all(op.multiplications < MixedPrecision.min_multiplications for op in products):
+        if not any(is_large_in_f32(op, MixedPrecision.min_multiplications) for op in products):
             return
         times = {
             op: rates.launch_seconds + arithmetic_seconds(op, op.operands, rates) for op in products

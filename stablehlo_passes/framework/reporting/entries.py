@@ -90,6 +90,11 @@ class Findings:
     advice: list[Advice] = field(default_factory=list)
     """The changes that would gain over 5%, the best first."""
 
+    @property
+    def suggestion(self) -> str | None:
+        """The text of the best advice."""
+        return self.advice[0].text if self.advice else None
+
     def rewrites(self, pass_name: str | None = None) -> list[Entry]:
         return self._select("rewritten", pass_name)
 

@@ -36,7 +36,7 @@ def to_document(report: Findings) -> Document:
         **{name: getattr(report, name) for name in _OF_A_REPORT},
         "hot_spots": [{**spot._asdict(), **_write_place(spot)} for spot in report.hot_spots],
         "advice": [advice._asdict() for advice in report.advice],
-        "suggestion": report.advice[0].text if report.advice else None,
+        "suggestion": report.suggestion,
         "entries": [
             {
                 "pass": entry.pass_name,

@@ -9,7 +9,6 @@ With `only-profitable`, a matmul's side of 512 or more is padded to a multiple o
 result of 64 MiB or more is computed in up to 16 pieces, so that it is not held twice.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -77,16 +76,16 @@ class PadForTensorCores(Rule[Product]):
             pieces.build(b)
 
         paid_for: set[Product] = context.shared(set)
-        runs = runs_from(op, planner, operands, b)
+        runs = runs_from(op, shapes, planner, operands, b)
         alone = next(runs)
         if self.only_profitable and op not in paid_for and not context.is_required:
             paying = (run.products for run in chain([alone], runs) if _pays(run, context))
             paid_for.update(next(paying, ()))
-        margin = -math.inf if op in paid_for else 1
+        rewrite = partial(Rewrite, new=alone.result, is_paid_for=op in paid_for)
         if columns:
             message = f"computed {columns.plan.total} columns {columns.size} at a time"
-            return Rewrite(message, alone.result, apply=partial(in_columns, columns), margin=margin)
-        return Rewrite(f"padded {describe(plan)}", alone.result, apply=pad, margin=margin)
+            return rewrite(message, apply=partial(in_columns, columns))
+        return rewrite(f"padded {describe(plan)}", apply=pad)
 
     def _planner(self, shardings: Shardings) -> Planner:
         return Planner(self.multiple, self.max_growth, self.only_profitable, shardings)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.ir import Rewriter, Value
-from stablehlo_passes.ir.ops import Product
+from stablehlo_passes.ir.ops import Dims, Product
 from stablehlo_passes.passes.pad_for_tensor_cores.operands import PaddedOperands
 from stablehlo_passes.passes.pad_for_tensor_cores.planning import Planner
 from stablehlo_passes.passes.pad_for_tensor_cores.sides import LHS, RESULT, RHS, padded_shapes
@@ -26,10 +26,9 @@ class Run(NamedTuple):
 
 
 def runs_from(
-    op: Product, planner: Planner, operands: PaddedOperands, b: Rewriter
+    op: Product, shapes: list[Dims], planner: Planner, operands: PaddedOperands, b: Rewriter
 ) -> Iterator[Run]:
-    """`op` alone, then with the next product, and so on."""
-    shapes = padded_shapes(op, planner.plan(op))
+    """`op` alone, then with the next product, and so on. `shapes` are its padded ones."""
     products, lhs = [op], operands.preview(op, LHS, shapes[LHS])
     with suppress(Declined):
         while len(products) <= _LONGEST:
