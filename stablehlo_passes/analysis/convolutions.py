@@ -16,9 +16,7 @@ def is_filter_gradient(conv: Convolution) -> bool:
     """
     if conv.is_grouped:
         return conv.batch_groups > 1
-    dims = conv.dims
-    taps = math.prod(conv.taps)
-    outputs = math.prod(conv.result.shape[dim] for dim in dims.output_spatial)
+    dims, taps, outputs = conv.dims, math.prod(conv.taps), math.prod(conv.pixels)
     if dims.input_feature == dims.kernel_input == 0:
         # Models put their batch first, so this layout is a strong hint.
         return outputs <= max(taps, _LARGEST_USUAL_FILTER)

@@ -12,9 +12,8 @@ An infinity in either operand meets the zeros that pad the other, so the result 
 from collections.abc import Sequence
 
 from stablehlo_passes.analysis.convolutions import is_filter_gradient
-from stablehlo_passes.framework.simplification.permutations import inverse
 from stablehlo_passes.ir import Builder, Value
-from stablehlo_passes.ir.effects import OWN_REGION
+from stablehlo_passes.ir.builder import spaced
 from stablehlo_passes.ir.ops import Convolution, DotDims
 from stablehlo_passes.ir.types import F32, F64, largest_divisor
 
@@ -26,7 +25,7 @@ _FEWEST_PIXELS, _MOST_PIXELS = 1024, 4096
 def copies_less_than_patches(op: Convolution) -> bool:
     if op.is_grouped or len(op.taps) != 2 or not is_filter_gradient(op):
         return False
-    down, across = _filter_shape(op)
+    down, across = op.pixels
     is_dense = op.window.lhs_dilation[0] == op.window.rhs_dilation[0] == 1
     is_less = copied_elements(op) < down * across * op.lhs.type.size
     fits_f32 = F64 not in (x.dtype for x in (*op.operands, op.result))
@@ -34,7 +33,7 @@ def copies_less_than_patches(op: Convolution) -> bool:
 
 
 def copied_elements(op: Convolution) -> int:
-    down, across = _filter_shape(op)
+    down, across = op.pixels
     return across * op.lhs.type.size + down * op.rhs.type.size
 
 
@@ -50,18 +49,16 @@ def strip_of(op: Convolution) -> tuple[int, int] | None:
 
 def as_matmul(b: Builder, op: Convolution) -> Value:
     """In such a convolution, the features are the model's batch, and the batch its channels."""
-    dims, window, (down, across) = op.dims, op.window, _filter_shape(op)
+    dims, window, (down, across) = op.dims, op.window, op.pixels
     x = b.transpose(op.lhs, (dims.input_feature, *dims.input_spatial, dims.input_batch))
     dy = b.transpose(op.rhs, (dims.kernel_input, *dims.kernel_spatial, dims.kernel_output))
     (batch, height, _, inputs), (_, taps, width, outputs) = x.shape, dy.shape
-    (top, _), (left, right) = window.padding
-    reach = (down - 1) * window.strides[0]
-    between = (0, 0, window.lhs_dilation[1] - 1, 0)
-    x = b.pad(b.convert(x, F32), (0, 0, left, 0), (0, 0, right, 0), between)
-    dy = b.pad(b.convert(dy, F32), (0, reach - top, 0, 0), (0, height + top - taps, 0, 0))
+    (top, _), reach = window.padding[0], (down - 1) * window.strides[0]
+    x = b.pad_along(b.convert(x, F32), {2: window.zeros_along((1, 2))[2]})
+    dy = b.pad_along(b.convert(dy, F32), {1: (reach - top, height + top - taps, 0)})
 
     def product(x: Value, dy: Value) -> Value:
-        columns = [n * window.strides[1] for n in range(across)]
+        columns = spaced(0, across, window.strides[1])
         lines = range(reach, -1, -window.strides[0])
         lhs = _shifts_side_by_side(b, x, 2, columns, width, window.rhs_dilation[1])
         rhs = _shifts_side_by_side(b, dy, 1, lines, x.shape[1], 1)
@@ -71,37 +68,25 @@ def as_matmul(b: Builder, op: Convolution) -> Value:
         total = product(x, dy)
     else:
         images, lines = strip
-        strips = height // lines
 
-        def turn(count: Value, total: Value) -> list[Value]:
-            image = b.elementwise("multiply", b.elementwise("divide", count, strips), images)
-            line = b.elementwise("multiply", b.elementwise("remainder", count, strips), lines)
+        def turn(starts: list[Value], total: Value) -> list[Value]:
             x_part, dy_part = (
-                b.dynamic_slice(each, [image, line, 0, 0], (images, length, *each.shape[2:]))
+                b.dynamic_slice(each, [*starts, 0, 0], (images, length, *each.shape[2:]))
                 for each, length in ((x, lines), (dy, lines + reach))
             )
             return [b.elementwise("add", total, product(x_part, dy_part))]
 
         zeros = b.full(x.type.with_shape((across * inputs, down * outputs)), 0)
-        [total] = b.counted_loop(batch // images * strips, [zeros], turn, {OWN_REGION: True})
+        [total] = b.tiled_loop((batch, height), strip, [zeros], turn)
     total = b.convert(b.reshape(total, (across, inputs, down, outputs)), op.result.dtype)
     rows, columns = dims.output_spatial
-    return b.transpose(total, inverse((columns, dims.output_batch, rows, dims.output_feature)))
+    return b.untranspose(total, (columns, dims.output_batch, rows, dims.output_feature))
 
 
 def _shifts_side_by_side(
     b: Builder, x: Value, dim: int, firsts: Sequence[int], length: int, step: int
 ) -> Value:
     """A row for each pixel, with the channels of each shift along `dim`."""
-    parts = []
-    for first in firsts:
-        starts, limits, strides = [0] * 4, list(x.shape), [1] * 4
-        starts[dim], limits[dim], strides[dim] = first, first + (length - 1) * step + 1, step
-        part = b.slice(x, starts, limits, strides)
-        parts.append(b.reshape(part, (*part.shape[:3], 1, x.shape[3])))
-    joined, channels = b.concatenate(parts, 3), len(firsts) * x.shape[3]
+    shifts = (b.slice_along(x, {dim: spaced(first, length, step)}) for first in firsts)
+    joined, channels = b.stack(shifts, 3), len(firsts) * x.shape[3]
     return b.reshape(joined, (joined.type.size // channels, channels))
-
-
-def _filter_shape(op: Convolution) -> list[int]:
-    return [op.result.shape[dim] for dim in op.dims.output_spatial]

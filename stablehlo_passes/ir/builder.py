@@ -1,6 +1,7 @@
 """Creates ops. Result types are inferred, and an op that would do nothing is not created."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +11,18 @@ from jaxlib.mlir import ir as mlir
 
 from stablehlo_passes.ir import attributes
 from stablehlo_passes.ir.attributes import Assembly
+from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.graph import Block, Module, Op, Value
 from stablehlo_passes.ir.ops import ConvDims, DotDims, Function, Window, precision_config
 from stablehlo_passes.ir.types import BOOL, I32, Array, DType, TensorType
 
 BodyBuilder = Callable[..., Sequence[Value]]
 """Called with a block's arguments while the builder inserts into it; gives what it returns."""
+
+
+def spaced(first: int, count: int, step: int) -> range:
+    """That many indices, `step` apart. A tap of a strided window reads such a range."""
+    return range(first, first + (count - 1) * step + 1, step)
 
 
 class Builder:
@@ -201,6 +208,10 @@ class Builder:
         result = x.type.with_shape(x.shape[dim] for dim in permutation)
         return self._emit("transpose", [x], result, permutation=permutation)
 
+    def untranspose(self, x: Value, permutation: Sequence[int]) -> Value:
+        """Undoes `transpose` with that permutation."""
+        return self.transpose(x, map(permutation.index, range(x.rank)))
+
     def broadcast(self, x: Value, shape: Iterable[int], dims: Iterable[int] | None = None) -> Value:
         """Without `dims`, the rank stays and dimensions of size one grow."""
         unmoved = tuple(range(x.rank))
@@ -222,6 +233,12 @@ class Builder:
             return x
         bounds = {"start_indices": tuple(starts), "limit_indices": tuple(limits)}
         return self._emit("slice", [x], result, **bounds, strides=tuple(strides))
+
+    def slice_along(self, x: Value, kept: Mapping[int, range]) -> Value:
+        """Keep those indices of some dimensions, and all of the others."""
+        ranges = [kept.get(dim, range(size)) for dim, size in enumerate(x.shape)]
+        starts, limits = [r.start for r in ranges], [r.stop for r in ranges]
+        return self.slice(x, starts, limits, [r.step for r in ranges])
 
     def slice_to(self, x: Value, shape: Sequence[int]) -> Value:
         """Keep the start of each dimension."""
@@ -268,8 +285,10 @@ class Builder:
         )
         return op.result
 
-    def reverse(self, x: Value, dim: int) -> Value:
-        return self._emit("reverse", [x], x.type, dimensions=(dim,))
+    def reverse(self, x: Value, dim: int | tuple[int, ...]) -> Value:
+        return self._emit(
+            "reverse", [x], x.type, dimensions=(dim,) if isinstance(dim, int) else dim
+        )
 
     def _indices(self, starts: Sequence[Value | int]) -> list[Value]:
         return [x if isinstance(x, Value) else self.scalar(x, I32) for x in starts]
@@ -281,6 +300,11 @@ class Builder:
         return (
             parts[0] if len(parts) == 1 else self._emit("concatenate", parts, joined, dimension=dim)
         )
+
+    def stack(self, parts: Iterable[Value], dim: int) -> Value:
+        """Along a new dimension."""
+        rows = [self.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:])) for x in parts]
+        return self.concatenate(rows, dim)
 
     def pad(
         self,
@@ -305,6 +329,11 @@ class Builder:
             edge_padding_high=tuple(high),
             interior_padding=tuple(interior),
         )
+
+    def pad_along(self, x: Value, amounts: Mapping[int, tuple[int, int, int]]) -> Value:
+        """Put zeros before, after and between the elements of some dimensions."""
+        low, high, interior = zip(*(amounts.get(d, (0, 0, 0)) for d in range(x.rank)), strict=True)
+        return self.pad(x, low, high, interior)
 
     def pad_to(self, x: Value, shape: Sequence[int], fill: Value | float = 0) -> Value:
         """Pad the end of each dimension."""
@@ -429,6 +458,24 @@ class Builder:
 
         start = [self.scalar(0, I32), *initial]
         return self.while_loop(start, lambda i, *_: [self.compare("LT", i, turns)], turn, attrs)[1:]
+
+    def tiled_loop(
+        self, shape: Sequence[int], tile: Sequence[int], initial: Sequence[Value], body: BodyBuilder
+    ) -> Sequence[Value]:
+        """A turn for each tile of a shape. `body` takes the tile's starts, and then the state."""
+        counts = [math.ceil(size / part) for size, part in zip(shape, tile, strict=True)]
+
+        def start(index: Value, dim: int) -> Value:
+            if counts[dim] == 1:
+                return self.scalar(0, I32)
+            place = self.elementwise("divide", index, math.prod(counts[dim + 1 :]))
+            place = self.elementwise("remainder", place, counts[dim])
+            return self.elementwise("multiply", place, tile[dim])
+
+        def turn(index: Value, *state: Value) -> Sequence[Value]:
+            return body([start(index, dim) for dim in range(len(shape))], *state)
+
+        return self.counted_loop(math.prod(counts), initial, turn, {OWN_REGION: True})
 
     def function(self, name: str, arguments: Sequence[TensorType], body: BodyBuilder) -> str:
         """Add a private function. Gives its symbol, which is `name` made unique."""

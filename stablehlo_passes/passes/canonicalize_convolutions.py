@@ -22,7 +22,6 @@ from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Gain, PassContext, option
 from stablehlo_passes.framework.rule import Rewrite, Rule
-from stablehlo_passes.framework.simplification.permutations import inverse
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.ops import Convolution, DotDims
 from stablehlo_passes.ir.types import BF16, F32
@@ -67,11 +66,8 @@ class CanonicalizeConvolutions(Rule[Convolution]):
 def _rewritten(
     b: Builder, op: Convolution, as_matmul: bool, is_slow: bool, needs_guard: bool
 ) -> Value:
-    old = op.dims
-    x_axes = (old.input_batch, *old.input_spatial, old.input_feature)
-    y_axes = (old.output_batch, *old.output_spatial, old.output_feature)
-    x = b.transpose(op.lhs, x_axes)
-    w = b.transpose(op.rhs, (*old.kernel_spatial, old.kernel_input, old.kernel_output))
+    x_axes, w_axes, y_axes = op.dims.orders
+    x, w = b.transpose(op.lhs, x_axes), b.transpose(op.rhs, w_axes)
     if as_matmul:
         matrix, summed = b.reshape(w, w.shape[-2:]), DotDims((), (), (x.rank - 1,), (0,))
         y = b.dot(x, matrix, summed, F32, precision_of=op)
@@ -90,12 +86,12 @@ def _rewritten(
 
     def original() -> Value:
         """From the transposed input, so that no image has to be stored in both orders."""
-        slow = b.clone(op, [b.transpose(x, inverse(x_axes)), op.rhs]).result
+        slow = b.clone(op, [b.untranspose(x, x_axes), op.rhs]).result
         return as_rows(b.transpose(slow, y_axes))
 
     if needs_guard:
         y = b.reshape(cpu_borders.guarded(b, as_rows(y), w, original), y.shape)
-    return b.transpose(y, inverse(y_axes))
+    return b.untranspose(y, y_axes)
 
 
 def _may_split_channels(conv: Convolution, shardings: Shardings) -> bool:

@@ -69,15 +69,11 @@ def _read_only_by(reader: Op) -> Op | None:
 
 
 def _batched_product(b: Builder, conv: Convolution, x: Value, gate: Value) -> Value:
-    dims, x = conv.dims, b.convert(x, conv.lhs.dtype)
-    w = b.transpose(conv.rhs, (dims.kernel_input, dims.kernel_output, *dims.kernel_spatial))
-    shape = (x.shape[dims.input_batch], *w.shape[:2])
+    x_axes, w_axes, y_axes = conv.dims.orders
+    x, w = b.transpose(b.convert(x, conv.lhs.dtype), x_axes), b.transpose(conv.rhs, w_axes)
+    shape = (x.shape[0], *w.shape[-2:])
     w = b.broadcast(b.convert(b.reshape(w, shape[1:]), F32), shape, (1, 2))
     gate = b.broadcast(b.convert(b.reshape(gate, shape[:2]), F32), shape, (0, 1))
     weights = b.convert(b.elementwise("multiply", gate, w), x.dtype)
-
-    x = b.transpose(x, (dims.input_batch, *dims.input_spatial, dims.input_feature))
     summed = DotDims((0,), (0,), (x.rank - 1,), (1,))
-    y = b.dot(x, weights, summed, x.dtype, precision_of=conv)
-    places = (dims.output_batch, *dims.output_spatial, dims.output_feature)
-    return b.transpose(y, map(places.index, range(y.rank)))
+    return b.untranspose(b.dot(x, weights, summed, x.dtype, precision_of=conv), y_axes)

@@ -25,6 +25,7 @@ from stablehlo_passes.errors import Cause, Declined, Reason
 from stablehlo_passes.framework.passes import Gain, PassContext
 from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Builder, Value
+from stablehlo_passes.ir.builder import spaced
 from stablehlo_passes.ir.ops import ConvDims, Convolution, Dims, DotDims, Window
 from stablehlo_passes.ir.types import BF16, F32, F64, HALF_TYPES
 
@@ -58,8 +59,7 @@ class MultiplyPatches(Rule[Convolution]):
         if is_whole and cpu_filter_gradients.copies_less_than_patches(op):
             return _shifting_both_operands(b, op)
         folded = 1 if len(op.taps) == 3 and not op.is_grouped else len(op.taps)
-        sizes = [op.result.shape[dim] for dim in op.dims.output_spatial]
-        counts = list(map(min, op.taps[:folded], sizes))
+        counts = list(map(min, op.taps[:folded], op.pixels))
         slices = math.prod(counts)
         if slices > _MOST_SLICES or max(counts) > _MOST_JOINED:
             return None
@@ -113,7 +113,7 @@ class _Patches:
         self._inputs = Axis(op.rhs.shape[dims.kernel_input], "input")
         self._outputs = Axis(op.rhs.shape[dims.kernel_output] // count, "output")
         self._taps = tuple(Axis(size, "tap") for size in op.taps)
-        self._pixels = tuple(Axis(op.result.shape[dim], "pixel") for dim in dims.output_spatial)
+        self._pixels = tuple(Axis(size, "pixel") for size in op.pixels)
 
     def convolve(self) -> Value:
         b, op, dims, folded = self._b, self._op, self._op.dims, self._folded
@@ -145,10 +145,7 @@ class _Patches:
     def _unfolded_input(self) -> tuple[Labelled, Axes]:
         """With the axes of the spatial dimensions that remain."""
         b, op, dims, window = self._b, self._op, self._op.dims, self._op.window
-        low, high, between = ([0] * op.lhs.rank for _ in range(3))
-        for n, dim in enumerate(dims.input_spatial[: self._folded]):
-            (low[dim], high[dim]), between[dim] = window.padding[n], window.lhs_dilation[n] - 1
-        padded = b.plain.pad(op.lhs, low, high, between)
+        padded = b.plain.pad_along(op.lhs, window.zeros_along(dims.input_spatial[: self._folded]))
         image = tuple(Axis(padded.shape[dim], "image") for dim in dims.input_spatial)
         held: dict[int, Axes] = {
             dims.input_batch: (self._batch,),
@@ -176,12 +173,7 @@ def _unfolded(
 ) -> Labelled:
     """Of the pixels and the taps, the more take the image's place, and the fewer go to `place`."""
     few, many = sorted(steps, key=lambda axis: axis.size)
-    dim, shape, parts = x.axes.index(image), x.value.shape, []
-    for first in range(0, few.size * steps[few], steps[few]):
-        starts, limits, strides = [0] * len(shape), list(shape), [1] * len(shape)
-        starts[dim], strides[dim] = first, steps[many]
-        limits[dim] = first + (many.size - 1) * steps[many] + 1
-        part = b.slice(x.value, starts, limits, strides)
-        parts.append(b.reshape(part, (*part.shape[:place], 1, *part.shape[place:])))
+    dim, firsts = x.axes.index(image), spaced(0, few.size, steps[few])
+    parts = (b.slice_along(x.value, {dim: spaced(n, many.size, steps[many])}) for n in firsts)
     axes = [many if axis is image else axis for axis in x.axes]
-    return Labelled(b.concatenate(parts, place), spread((*axes[:place], few, *axes[place:])))
+    return Labelled(b.stack(parts, place), spread((*axes[:place], few, *axes[place:])))

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import Gain, PassContext
 from stablehlo_passes.framework.rule import Rewrite, Rule
-from stablehlo_passes.ir import Builder, Value
-from stablehlo_passes.ir.ops import Convolution, Dims, Reverse
+from stablehlo_passes.ir.ops import Convolution, Reverse
 from stablehlo_passes.ir.sharding import unconstrained
 
 
@@ -42,13 +41,9 @@ class ReverseTransposedFilters(Rule[Convolution]):
             raise Declined("the backward kernel needs a padding from 0 to the filter's size less 1")
         if context.shardings.splits(op.rhs, spatial):
             raise Declined("reversing a sharded filter would add communication")
-        [hidden] = b.barrier(_reversed(b, op.rhs, spatial))
-        new = b.clone(op, [op.lhs, _reversed(b, hidden, spatial)]).result
+        [hidden] = b.barrier(b.reverse(op.rhs, spatial))
+        new = b.clone(op, [op.lhs, b.reverse(hidden, spatial)]).result
         strides = "x".join(map(str, window.lhs_dilation))
         return Rewrite(
             f"a transposed convolution of stride {strides} skips the inserted zeros", new
         )
-
-
-def _reversed(b: Builder, x: Value, dims: Dims) -> Value:
-    return b.create("stablehlo.reverse", [x], [x.type], {"dimensions": dims}).result

@@ -10,6 +10,7 @@ among ties and NaN. Half precision is summed in f32. A window may have up to 64 
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from stablehlo_passes.errors import Cause, Declined, Reason
 from stablehlo_passes.framework.passes import Gain, PassContext
 from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Block, Builder, Op, Value
+from stablehlo_passes.ir.builder import spaced
 from stablehlo_passes.ir.ops import Compare, Pooling, SelectAndScatter
 from stablehlo_passes.ir.sharding import unconstrained
 from stablehlo_passes.ir.types import BF16, F32, F64, HALF_TYPES, I32
@@ -158,9 +160,8 @@ def _taps(
 ) -> Iterator[tuple[tuple[int, ...], Value]]:
     """Each tap in row-major order, with what it sees of `x`."""
     for tap in itertools.product(*map(range, window)):
-        starts = np.multiply(tap, dilation)
-        limits = starts + np.subtract(shape, 1) * strides + 1
-        yield tap, b.slice(x, starts.tolist(), limits.tolist(), strides)
+        seen = map(spaced, map(operator.mul, tap, dilation), shape, strides)
+        yield tap, b.slice_along(x, dict(enumerate(seen)))
 
 
 def _stored(b: Builder, x: Value) -> Value:

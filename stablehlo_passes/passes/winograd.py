@@ -18,9 +18,7 @@ from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Cause, Declined, Reason, decline_if_any
 from stablehlo_passes.framework.passes import Gain, PassContext, option
 from stablehlo_passes.framework.rule import Rewrite, Rule
-from stablehlo_passes.framework.simplification.permutations import inverse
 from stablehlo_passes.ir import Builder, Value, walls
-from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.ops import Convolution, DotDims
 from stablehlo_passes.ir.types import F32, Array, largest_divisor
 
@@ -59,9 +57,7 @@ class Winograd(Rule[Convolution]):
 
     def rewrite(self, op: Convolution, context: PassContext) -> Rewrite | None:
         b, dims = context.rewriter, op.dims
-        x_axes = (dims.input_batch, *dims.input_spatial, dims.input_feature)
-        w_axes = (*dims.kernel_spatial, dims.kernel_input, dims.kernel_output)
-        y_axes = (dims.output_batch, *dims.output_spatial, dims.output_feature)
+        x_axes, w_axes, y_axes = dims.orders
         shape = _, height, width, outputs = tuple(op.result.shape[axis] for axis in y_axes)
         narrowest = min(_run_length(op.rhs.shape[dims.kernel_input]), outputs)
         if narrowest < self.min_channels:
@@ -88,7 +84,7 @@ class Winograd(Rule[Convolution]):
 
         # An infinity or an overflow anywhere in a tile turns its outputs into NaN or infinities.
         result = b.slice_to(cpu_borders.guarded(b, y, y, original), shape)
-        return Rewrite("computed a convolution on 4x4 tiles", b.transpose(result, inverse(y_axes)))
+        return Rewrite("computed a convolution on 4x4 tiles", b.untranspose(result, y_axes))
 
 
 def _run_length(channels: int) -> int:
@@ -124,15 +120,12 @@ def _convolve_in_strips(b: Builder, x: Value, filters: Value) -> Value:
         return _convolve(b, x, filters)
     images, lines = math.ceil(batch / across), 2 * math.ceil(rows / down)
 
-    def turn(index: Value, y: Value) -> list[Value]:
-        image = b.elementwise("multiply", b.elementwise("divide", index, down), images)
-        line = b.elementwise("multiply", b.elementwise("remainder", index, down), lines)
-        starts: list[Value | int] = [image, line, 0, 0]
+    def turn(starts: list[Value], y: Value) -> list[Value]:
         strip = b.dynamic_slice(x, starts, (images, lines + 2, width, inputs))
         return [b.update(y, _convolve(b, strip, filters), starts)]
 
     zeros = b.full(x.type.with_shape((batch, 2 * rows, 2 * columns, outputs)), 0)
-    return b.counted_loop(down * across, [zeros], turn, {OWN_REGION: True})[0]
+    return b.tiled_loop(zeros.shape, (images, lines, *zeros.shape[2:]), [zeros], turn)[0]
 
 
 def _convolve(b: Builder, x: Value, filters: Value) -> Value:
@@ -157,9 +150,7 @@ def _transformed(b: Builder, x: Value, dim: int) -> Value:
     """
     terms = []
     for first, column in enumerate(_B.T):
-        starts, limits, strides = [0] * x.rank, list(x.shape), [1] * x.rank
-        starts[dim], limits[dim], strides[dim] = first, x.shape[dim] - 3 + first, 2
-        part = b.slice(x, starts, limits, strides)
+        part = b.slice_along(x, {dim: range(first, x.shape[dim] - 3 + first, 2)})
         shape = (4, *part.shape)
         signs = b.broadcast(b.constant(column), shape, (0,))
         terms.append(

@@ -89,8 +89,7 @@ def _convolution(evaluator: Evaluator, op: Convolution, lhs: Array, rhs: Array) 
     products = _Sum(budget, op, op.depth)
     x = converted(budget, lhs, products.dtype)
     x = x.transpose(*dims.input_spatial, dims.input_batch, dims.input_feature)
-    w = converted(budget, rhs, products.dtype)
-    w = w.transpose(*dims.kernel_spatial, dims.kernel_input, dims.kernel_output)
+    w = converted(budget, rhs, products.dtype).transpose(dims.orders[1])
     w = np.flip(w, tuple(axis for axis, reverse in enumerate(window.reversal) if reverse))
     budget.allocate(w.shape)
 
@@ -101,8 +100,7 @@ def _convolution(evaluator: Evaluator, op: Convolution, lhs: Array, rhs: Array) 
     x = padded(budget, x, np.zeros((), x.dtype), low, high, holes)
     x, w = _split_groups(budget, op, x, w)
 
-    spatial = tuple(op.result.shape[axis] for axis in dims.output_spatial)
-    taps = op.taps
+    spatial, taps = op.pixels, op.taps
     groups, batch, features = x.shape[-3:]
     budget.spend(math.prod(taps) * (STEP_COST + math.prod(spatial) * groups * batch * features))
     places = window_elements(taps, window.rhs_dilation, window.strides, spatial)

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -173,6 +174,15 @@ class ConvDims:
     output_feature: int
     output_spatial: Dims
 
+    @property
+    def orders(self) -> tuple[Dims, Dims, Dims]:
+        """The transposes that bring the input, the kernel and the result to NHWC, HWIO and NHWC."""
+        return (
+            (self.input_batch, *self.input_spatial, self.input_feature),
+            (*self.kernel_spatial, self.kernel_input, self.kernel_output),
+            (self.output_batch, *self.output_spatial, self.output_feature),
+        )
+
     def to_attribute(self, context: Any) -> Any:
         return stablehlo.ConvDimensionNumbers.get(
             *(list(dims) if isinstance(dims, tuple) else dims for dims in vars(self).values()),
@@ -189,6 +199,10 @@ class Window:
     lhs_dilation: Dims
     rhs_dilation: Dims
     reversal: tuple[bool, ...]
+
+    def zeros_along(self, dims: Iterable[int]) -> dict[int, tuple[int, int, int]]:
+        """The input's padding and dilation, for `Builder.pad_along`, given its spatial `dims`."""
+        return {dim: (*self.padding[n], self.lhs_dilation[n] - 1) for n, dim in enumerate(dims)}
 
 
 class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
@@ -233,6 +247,11 @@ class Convolution(_TwoOperands, names=in_stablehlo("convolution")):
     def taps(self) -> Dims:
         """The filter's size in each spatial dimension."""
         return tuple(self.rhs.shape[dim] for dim in self.dims.kernel_spatial)
+
+    @property
+    def pixels(self) -> Dims:
+        """The result's size in each spatial dimension. In a filter's gradient, the filter's."""
+        return tuple(self.result.shape[dim] for dim in self.dims.output_spatial)
 
     @property
     def is_grouped(self) -> bool:

@@ -123,4 +123,4 @@ def stored(b: Builder, x: Value) -> Value:
 
 def _cut(b: Rewriter, x: Value, ends: Ends) -> Value:
     start = (x.shape[-1] - ends.count) * ends.is_last
-    return b.slice(x, [0] * (x.rank - 1) + [start], [*x.shape[:-1], start + ends.count])
+    return b.slice_along(x, {x.rank - 1: range(start, start + ends.count)})

@@ -104,8 +104,7 @@ def on_each_shard(order: Order, form: Form, ends: Ends, context: PassContext) ->
 
     types = [((*batch, short), x.dtype) for x in op.results]
     results = placement.per_shard(builder, operands, types, of_a_shard)
-    unread = [(order.length - ends.count) * (each == dim) for each in range(len(layout))]
-    none = [0] * len(layout)
-    low, high = (unread, none) if ends.is_last else (none, unread)
+    unread = order.length - ends.count
+    zeros = {dim: (unread, 0, 0) if ends.is_last else (0, unread, 0)}
     cut = (*layout[:dim], (short,), *layout[dim + 1 :])
-    return [builder.pad(LabelledBuilder(builder).arrange(x, cut), low, high) for x in results]
+    return [builder.pad_along(LabelledBuilder(builder).arrange(x, cut), zeros) for x in results]

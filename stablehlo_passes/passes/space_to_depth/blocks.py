@@ -43,47 +43,47 @@ class Blocks:
         """The elements of a block, padded to the alignment."""
         return round_up(self.elements, self.alignment)
 
-    def to_depth(self, builder: Builder, x: Value, axes: Axes, counts: Dims, lows: Dims) -> Value:
+    def to_depth(self, b: Builder, x: Value, axes: Axes, counts: Dims, lows: Dims) -> Value:
         """That many blocks, starting `lows` before `x`. What lies outside `x` is zero."""
-        low, high = [0] * x.rank, [0] * x.rank
+        zeros = {}
         for i, dim in enumerate(axes.spatial):
             steps = counts[i] + (self.size[i] > self.strides[i])
-            low[dim], high[dim] = lows[i], steps * self.strides[i] - lows[i] - x.shape[dim]
-        padded = builder.pad(x, low, high)
+            zeros[dim] = lows[i], steps * self.strides[i] - lows[i] - x.shape[dim], 0
+        padded = b.pad_along(x, zeros)
         split, order = _split(padded.shape, axes, self.strides)
-        parts = builder.reshape(padded, split)
+        parts = b.reshape(padded, split)
         for dim, count, stride, size in zip(
             _pixel_dims(axes), counts, self.strides, self.size, strict=True
         ):
-            own = _piece(builder, parts, dim, range(count), range(min(size, stride)))
+            own = b.slice_along(parts, {dim - 1: range(count), dim: range(min(size, stride))})
             if size > stride:
-                overlap = _piece(builder, parts, dim, range(1, count + 1), range(size - stride))
-                own = _joined(builder, own, overlap, dim)
+                overlap = {dim - 1: range(1, count + 1), dim: range(size - stride)}
+                own = _joined(b, own, b.slice_along(parts, overlap), dim)
             parts = own
-        pixels_last = builder.transpose(parts, order)
-        deep = builder.reshape(pixels_last, axes.resize(x.shape, counts, self.elements))
-        return builder.pad_to(deep, axes.resize(x.shape, counts, self.depth))
+        pixels_last = b.transpose(parts, order)
+        deep = b.reshape(pixels_last, axes.resize(x.shape, counts, self.elements))
+        return b.pad_to(deep, axes.resize(x.shape, counts, self.depth))
 
-    def to_space(self, builder: Builder, x: Value, axes: Axes, lengths: Dims) -> Value:
+    def to_space(self, b: Builder, x: Value, axes: Axes, lengths: Dims) -> Value:
         """That many pixels. One that lies in two blocks is taken from the later."""
         counts = [x.shape[dim] for dim in axes.spatial]
-        x = builder.slice_to(x, axes.resize(x.shape, counts, self.elements))
+        x = b.slice_to(x, axes.resize(x.shape, counts, self.elements))
         pixels = (count * size for count, size in zip(counts, self.size, strict=True))
         shape = axes.resize(x.shape, pixels, self.channels)
         split, order = _split(shape, axes, self.size)
-        x = builder.reshape(x, (split[dim] for dim in order))
-        x = builder.transpose(x, map(order.index, range(len(order))))
+        x = b.reshape(x, (split[dim] for dim in order))
+        x = b.untranspose(x, order)
         for dim, count, stride, size in zip(
             _pixel_dims(axes), counts, self.strides, self.size, strict=True
         ):
             if size > stride:
-                end = _piece(builder, x, dim, range(count - 1, count), range(stride, size))
-                end = builder.pad_to(end, (*end.shape[:dim], stride, *end.shape[dim + 1 :]))
-                starts = _piece(builder, x, dim, range(count), range(stride))
-                x = builder.concatenate([starts, end], dim - 1)
+                last = {dim - 1: range(count - 1, count), dim: range(stride, size)}
+                end = b.pad_along(b.slice_along(x, last), {dim: (0, 2 * stride - size, 0)})
+                starts = b.slice_along(x, {dim: range(stride)})
+                x = b.concatenate([starts, end], dim - 1)
         pixels = (x.shape[dim - 1] * x.shape[dim] for dim in _pixel_dims(axes))
-        x = builder.reshape(x, axes.resize(shape, pixels, self.channels))
-        return builder.slice_to(x, axes.resize(shape, lengths, self.channels))
+        x = b.reshape(x, axes.resize(shape, pixels, self.channels))
+        return b.slice_to(x, axes.resize(shape, lengths, self.channels))
 
 
 def _split(shape: Dims, axes: Axes, sizes: Dims) -> tuple[list[int], list[int]]:
@@ -104,17 +104,7 @@ def _pixel_dims(axes: Axes) -> list[int]:
     return [dim + sum(other <= dim for other in axes.spatial) for dim in axes.spatial]
 
 
-def _joined(builder: Builder, first: Value, second: Value, dim: int) -> Value:
+def _joined(b: Builder, first: Value, second: Value, dim: int) -> Value:
     """As a sum of pads, which XLA fuses with the rest. A concatenation is a kernel of its own."""
-    none = [0] * first.rank
-    before, after = ([x.shape[d] * (d == dim) for d in range(x.rank)] for x in (first, second))
-    return builder.elementwise(
-        "add", builder.pad(first, none, after), builder.pad(second, before, none)
-    )
-
-
-def _piece(builder: Builder, x: Value, dim: int, blocks: range, pixels: range) -> Value:
-    starts, limits = [0] * x.rank, list(x.shape)
-    starts[dim - 1 : dim + 1] = blocks.start, pixels.start
-    limits[dim - 1 : dim + 1] = blocks.stop, pixels.stop
-    return builder.slice(x, starts, limits)
+    left = b.pad_along(first, {dim: (0, second.shape[dim], 0)})
+    return b.elementwise("add", left, b.pad_along(second, {dim: (first.shape[dim], 0, 0)}))

@@ -71,12 +71,12 @@ class _Strided:
             strides = window.rhs_dilation
             self.image_axes = Axes(dims.input_spatial, dims.input_batch)
             self.filter_axes = Axes(dims.output_spatial, dims.output_batch)
-            self.outputs = list(conv.taps)
+            self.outputs = conv.taps
         else:
             strides = window.strides
             self.image_axes = Axes(dims.input_spatial, dims.input_feature)
             self.filter_axes = Axes(dims.kernel_spatial, dims.kernel_input)
-            self.outputs = [conv.result.shape[dim] for dim in dims.output_spatial]
+            self.outputs = conv.pixels
         in_tf32 = counts_on_tf32 and uses_tf32(conv) and allows_tf32()
         alignment = _TENSOR_CORE_CHANNELS if conv.lhs.dtype in HALF_TYPES or in_tf32 else 1
         self.taps = [self.filter.shape[dim] for dim in self.filter_axes.spatial]

@@ -48,7 +48,7 @@ class UnrollDepthwise(Rule[Convolution]):
         if is_for_cuda and op.feature_groups != op.rhs.shape[op.dims.kernel_output]:
             return None
         op.require_static()
-        taps = [op.result.shape[dim] for dim in op.dims.output_spatial] if is_gradient else op.taps
+        taps = op.pixels if is_gradient else op.taps
         _require_support(op, math.prod(taps), context.shardings)
         if is_for_cuda and max(op.window.lhs_dilation) > 1:
             raise Declined(Reason("the convolution is transposed", Cause.INHERENT))

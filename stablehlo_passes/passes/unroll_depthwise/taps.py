@@ -88,6 +88,5 @@ def _padding(conv: Convolution, dim: int, phases: Sequence[Phase], length: int) 
 def _interleaved(b: Builder, parts: Sequence[Value], dim: int) -> Value:
     if len(parts) == 1:
         return parts[0]
-    before, after = parts[0].shape[: dim + 1], parts[0].shape[dim + 1 :]
-    joined = b.concatenate([b.reshape(x, (*before, 1, *after)) for x in parts], dim + 1)
-    return b.reshape(joined, (*before[:-1], before[-1] * len(parts), *after))
+    before, (size, *after) = parts[0].shape[:dim], parts[0].shape[dim:]
+    return b.reshape(b.stack(parts, dim + 1), (*before, size * len(parts), *after))
