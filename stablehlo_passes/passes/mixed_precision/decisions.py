@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stablehlo_passes.ir import traits, types
-from stablehlo_passes.ir.ops import Compare, CustomCall, Elementwise
+from stablehlo_passes.ir.ops import CustomCall, Elementwise
 from stablehlo_passes.passes.mixed_precision.flow import (
     Flow,
     Node,
     downstream,
     float_inputs,
-    number_in,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles
@@ -42,7 +41,7 @@ def tied(flow: Flow, roles: Roles) -> list[Node]:
 
 def _orders_two_results(test: Node, roles: Roles) -> bool:
     """As in `y > y.mean()`, and unlike a ReLU's `y > 0` or a test of the gradients' norm."""
-    if direction(test) in (None, "EQ", "NE") or any(map(roles.is_given, test.inputs)):
+    if test.direction in (None, "EQ", "NE") or any(map(roles.is_given, test.inputs)):
         return False
     return any(map(roles.is_activation, test.inputs))
 
@@ -57,7 +56,7 @@ def _compared_with_itself(test: Node) -> Iterator[Node]:
         is_extreme = node.kind in ("reduce", "reduce_window") and node.is_copy
         if is_extreme and node.inputs[0].original in sources and not _is_counted(test):
             yield node.inputs[0]
-    if direction(test) not in (None, "EQ", "NE"):
+    if test.direction not in (None, "EQ", "NE"):
         # A rank is counted with `s[:, None] > s`, or with `s > s[label]`.
         lhs, rhs = (upstream([x], lambda node: node.kind in _SELECTING) for x in test.inputs)
         if any(x.original.size < x.size for x in test.inputs):
@@ -72,7 +71,7 @@ def _keeps_order(node: Node) -> bool:
 
 def must_round_alike(flow: Flow) -> set[Node]:
     """The gradient of a maximum asks which element equals it, so both must round alike."""
-    comparisons = (node for node in flow.nodes if direction(node) in ("EQ", "NE"))
+    comparisons = (node for node in flow.nodes if node.direction in ("EQ", "NE"))
     return upstream(float_inputs(comparisons), lambda node: node.is_copy)
 
 
@@ -111,16 +110,12 @@ def _floats_behind(decisions: Iterable[Node]) -> list[Node]:
     return float_inputs(node for node in exact if node.kind == "compare")
 
 
-def direction(node: Node) -> str | None:
-    return node.op.direction if isinstance(node.op, Compare) else None
-
-
 def _tests_for_equality(node: Node) -> bool:
     """But for tests for zero, NaN or infinity, which rounding keeps, and those of gradients."""
-    if direction(node) not in ("EQ", "NE") or not all(x.is_float for x in node.inputs):
+    if node.direction not in ("EQ", "NE") or not all(x.is_float for x in node.inputs):
         return False
     lhs, rhs = (x.original for x in node.inputs)
-    if lhs is rhs or any(number_in(x) in (0, np.inf, -np.inf) for x in (lhs, rhs)):
+    if lhs is rhs or any(x.number in (0, np.inf, -np.inf) for x in (lhs, rhs)):
         return False
     if _is_picked_from(lhs, rhs) or _is_picked_from(rhs, lhs):
         # The gradient of `max` is shared among ties, and so counts them. A router's mask does not.
@@ -140,7 +135,7 @@ def _breaks_a_tie(test: Node) -> bool:
     return any(
         {x.original for x in other.inputs} == pair
         for other in min(test.inputs, key=lambda x: len(x.users)).users
-        if other.kind in ("maximum", "minimum") or direction(other) in ("GT", "GE", "LT", "LE")
+        if other.kind in ("maximum", "minimum") or other.direction in ("GT", "GE", "LT", "LE")
     )
 
 

@@ -19,16 +19,12 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits
 from stablehlo_passes.ir.ops import Convolution
 from stablehlo_passes.ir.traits import PRODUCTS
-from stablehlo_passes.passes.mixed_precision.decisions import direction
 from stablehlo_passes.passes.mixed_precision.flow import (
     SUMS,
     Flow,
     Node,
     downstream,
-    factors_of,
     is_linear,
-    number_in,
-    squared_by,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles, is_vector
@@ -84,11 +80,11 @@ class Differences:
 
     def _between_shared_value_and(self, total: Node) -> set[Node]:
         left, right = map(self._maps.behind_side, sides_of(total))
-        if not any(node.kind in PRODUCTS for node in (*left, *right)):
+        if not any(node.is_product for node in (*left, *right)):
             return set()
         opposed = {node for node, sign in left.items() if right.get(node) == -sign}
         # Distances can be read off a Gram matrix `g`, as `g[i, i] + g[j, j] - 2 * g[i, j]`.
-        found = {node for node in opposed if node.kind in PRODUCTS and squared_by(node)}
+        found = {node for node in opposed if node.is_product and node.square_of}
         if opposed and not self._is_gradient_step(total, {*left, *right}):
             found |= _between(total, set(left), set(right))
 
@@ -104,7 +100,7 @@ class Differences:
 
     def _is_gradient_step(self, total: Node, behind: set[Node]) -> bool:
         """Whether the sum is like `w - rate * x.T @ (x @ w)`, and not `x - blur(x, ones) / 25`."""
-        operands = (x for node in behind if node.kind in PRODUCTS for x in node.inputs)
+        operands = (x for node in behind if node.is_product for x in node.inputs)
         has_constant = any(self._constants.is_from_constants(x.values[0]) for x in operands)
         return not has_constant and any(map(self._roles.is_step, total.inputs))
 
@@ -114,14 +110,14 @@ class Differences:
         found = []
         for node, sign in side.items():
             if factors := node not in other_side and self._factors_of(node):
-                lhs, rhs = (self._maps.behind_factor(x, bool(squared_by(node))) for x in factors)
+                lhs, rhs = (self._maps.behind_factor(x, bool(node.square_of)) for x in factors)
                 # In `(-2 * x) @ c`, the sign is in a factor.
                 sign *= _sign_of(factors[0]) * _sign_of(factors[1])
                 found.append(_Multiplication(sign, set(lhs), set(rhs)))
         return found
 
     def _factors_of(self, node: Node) -> list[Node]:
-        if base := squared_by(node):
+        if base := node.square_of:
             return [base, base]
         # A column times a row is an outer product, although either would pass for a scale.
         scales = node.kind == "multiply" and sum(map(self._maps.is_scale, node.inputs)) == 1
@@ -141,10 +137,10 @@ class Differences:
     def _near_one_in(self, total: Node) -> Iterator[Node]:
         """The products behind `1 - y`, where `y` is a cosine or a quotient and so may be near 1."""
         for (constant, sign), other in permutations(sides_of(total)):
-            if number := number_in(constant):
+            if number := constant.number:
                 for node, its_sign in plain_terms(other):
                     if its_sign * sign * number < 0:
-                        yield from _products_of_unit_vectors(squared_by(node) or node)
+                        yield from _products_of_unit_vectors(node.square_of or node)
                         if node.kind == "divide":
                             yield from self._between_shared_value_and(node)
 
@@ -152,12 +148,12 @@ class Differences:
         """The product in `a[:, None] - 2 * x @ c + b`, with given norms, or in `q.T @ q - I`."""
         terms = [term for side in sides_of(total) for term in plain_terms(side)]
         for node, sign in terms:
-            if node.kind in PRODUCTS:
+            if node.is_product:
                 given = [x for x, other in terms if other != sign and self._roles.is_given(x)]
                 vectors = [x for x in given if x.size > 1 and is_vector(x)]
                 has_norms = any(a.size * b.size == node.size for a, b in combinations(vectors, 2))
                 identities = (x for x in given if _is_diagonal(x) and not _is_a_mask(x))
-                if has_norms or (squared_by(node) and any(identities)):
+                if has_norms or (node.square_of and any(identities)):
                     yield node
 
     def _is_a_laplacian(self, operand: Node) -> bool:
@@ -190,7 +186,7 @@ class Differences:
             return False
         parts = [self._maps.behind_side((x, 1)) for x in operand.original.inputs]
         return any(
-            squared_by(node) in other
+            node.square_of in other
             for part, other in permutations(parts[:4], 2)
             for node in part
             if node not in other and node.size > operand.size / 2
@@ -206,7 +202,7 @@ def _between(total: Node, left: set[Node], right: set[Node]) -> set[Node]:
     ]
     private = (reached[0] | reached[1]) & (left ^ right)
     found = downstream(reached[0] & reached[1] & shared, private.__contains__) - shared
-    return found if any(node.kind in PRODUCTS for node in found) else set()
+    return found if any(node.is_product for node in found) else set()
 
 
 def _stacked_moments(side: dict[Node, int], opposite: list[_Multiplication]) -> set[Node]:
@@ -214,14 +210,14 @@ def _stacked_moments(side: dict[Node, int], opposite: list[_Multiplication]) -> 
     shared = {node for term in opposite for node in term.lhs & term.rhs if node in side}
     stacks = (node for node in shared if node.kind == "concatenate")
     found = downstream(stacks, shared.__contains__)
-    return found if any(node.kind in PRODUCTS for node in found) else set()
+    return found if any(node.is_product for node in found) else set()
 
 
 def _is_diagonal(node: Node) -> bool:
     """Whether it is built on a test of two positions for equality, as `eye` and `diag` are."""
     passed = ("convert", "multiply", "select", *traits.VIEWS)
     for test in upstream([node], lambda x: x.kind in passed):
-        if direction(test) == "EQ":
+        if test.direction == "EQ":
             positions = (upstream([x], lambda x: x.kind in ("add", *passed)) for x in test.inputs)
             if all(any(x.kind == "iota" for x in each) for each in positions):
                 return True
@@ -230,8 +226,8 @@ def _is_diagonal(node: Node) -> bool:
 
 def _is_a_mask(diagonal: Node) -> bool:
     """Whether it is scaled as in `z @ z.T - 1e9 * I`, which hides a diagonal and cancels none."""
-    factors = (x for reader in _readers(diagonal) for x in factors_of(reader))
-    return any(abs(number_in(x) or 0) >= _LEAST_FILL for x in factors)
+    factors = (x for reader in _readers(diagonal) for x in reader.factors)
+    return any(abs(x.number or 0) >= _LEAST_FILL for x in factors)
 
 
 def _sign_of(factor: Node) -> int:
@@ -246,11 +242,11 @@ def _readers(node: Node) -> Iterator[Node]:
 
 def _products_of_unit_vectors(term: Node) -> list[Node]:
     """The vectors may be divided by their lengths before the product, or after it."""
-    if term.kind in PRODUCTS:
+    if term.is_product:
         vectors = (vector for x in term.inputs for vector, _ in plain_terms((x, 1)))
         return [term] if all(map(_divided_by_a_length, vectors)) else []
     found = upstream([term], lambda node: bool(_divided_by_a_length(node)))
-    return [node for node in found if node.kind in PRODUCTS]
+    return [node for node in found if node.is_product]
 
 
 def _divided_by_a_length(node: Node) -> bool:

@@ -12,7 +12,6 @@ from itertools import product
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits
-from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.passes.mixed_precision.flow import (
     SUMS,
     Flow,
@@ -20,7 +19,6 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     all_floats_behind,
     downstream,
     is_linear,
-    number_in,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles
@@ -65,11 +63,11 @@ class FiniteDifferences:
 
     def _evaluated_twice(self, evaluations: list[Node]) -> set[Node]:
         """What comes before the perturbation gives both the same error, and may round."""
-        products = [node for node in all_floats_behind(evaluations) if node.kind in PRODUCTS]
+        products = [node for node in all_floats_behind(evaluations) if node.is_product]
         counts = Counter(self._classes[node] for node in products)
         twins = {node for node in products if counts[self._classes[node]] > 1}
-        last = upstream(evaluations if twins else (), lambda node: node.kind not in PRODUCTS)
-        return twins | {node for node in last if node.kind not in PRODUCTS}
+        last = upstream(evaluations if twins else (), lambda node: not node.is_product)
+        return twins | {node for node in last if not node.is_product}
 
     def _are_twins(self, a: Node, b: Node) -> bool:
         is_one_value = self._unperturbed[a] is self._unperturbed[b]
@@ -104,7 +102,7 @@ class FiniteDifferences:
                 source = factor.original
                 if source.kind == "divide" and source.size == 1:
                     yield from [x] if self._may_be_small(source.inputs[1]) else []
-                elif abs(number_in(factor) or 0) >= _LEAST_MAGNIFICATION:
+                elif abs(factor.number or 0) >= _LEAST_MAGNIFICATION:
                     yield x
 
     def _may_be_small(self, node: Node) -> bool:
@@ -124,7 +122,7 @@ class FiniteDifferences:
                 self._classes[node] = numbers.setdefault(self._key(node), len(numbers))
 
     def _key(self, node: Node) -> Hashable:
-        if (number := number_in(node)) is not None:
+        if (number := node.number) is not None:
             return number
         if node.op is None or not (node.inputs or node.kind in _TOLD_APART_BY_ATTRIBUTES):
             return node
@@ -146,7 +144,7 @@ class FiniteDifferences:
             return None
         base, other = sorted(node.inputs, key=self._weight_as_base, reverse=True)
         if node.kind == "multiply":
-            return base if other.original.size == 1 and self._roles.is_given(other) else None
+            return base if other.is_scalar and self._roles.is_given(other) else None
         # A token's embedding is no step away from its position's.
         is_input = self._roles.is_given(other) and other not in self._roles.computed
         return base if is_input or self._roles.is_step(other) else None

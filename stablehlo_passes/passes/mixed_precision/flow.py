@@ -8,7 +8,7 @@ from stablehlo_passes.ir import Block, Module, Op, Value, annotations, traits, t
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.handovers import handovers
-from stablehlo_passes.ir.ops import Constant, Function, Product, combiner_of
+from stablehlo_passes.ir.ops import Compare, Constant, Function, Product, combiner_of
 from stablehlo_passes.ir.precision import has_type
 from stablehlo_passes.ir.sharding import ShardMap
 from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
@@ -94,13 +94,44 @@ class Node:
         return [x for x in self.inputs if x.is_f32]
 
     @cached_property
-    def fill(self) -> float | None:
+    def number(self) -> float | None:
         """For a constant whose elements are all one real number, that number."""
-        if isinstance(op := self.op, Constant) and (op.is_splat or self.size == 1):
+        source = self.original
+        if source.kind == "convert" and source.is_f32:
+            source = source.inputs[0].original
+        if isinstance(op := source.op, Constant) and (op.is_splat or source.size == 1):
             array = op.array
             if array is not None and array.size and array.dtype.kind != "c":
                 return float(array.flat[0])
         return None
+
+    @property
+    def direction(self) -> str | None:
+        return self.op.direction if isinstance(self.op, Compare) else None
+
+    @property
+    def factors(self) -> list["Node"]:
+        """The operands by which it may scale another."""
+        return {"multiply": self.inputs, "divide": self.inputs[1:]}.get(self.kind, [])
+
+    @cached_property
+    def square_of(self) -> "Node | None":
+        """The value of which it is the square, or the Gram matrix."""
+        if self.kind == "chlo.square" or (self.kind == "power" and self.inputs[1].number == 2):
+            return self.inputs[0]
+        if self.kind == "multiply" or self.is_product:
+            lhs, rhs = self.inputs
+            return lhs if lhs.original is rhs.original else None
+        return None
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is a single number, perhaps broadcast."""
+        return self.original.size == 1
+
+    @property
+    def is_product(self) -> bool:
+        return self.kind in PRODUCTS
 
     @property
     def converted_from(self) -> DType | None:
@@ -153,7 +184,7 @@ class Flow:
         given = set(ops_outside_own_decompositions(module))
         for node in self.nodes:
             node.is_generated = node.op is not None and node.op not in given
-        self.products = [x for x in self.nodes if x.kind in PRODUCTS and not x.is_generated]
+        self.products = [x for x in self.nodes if x.is_product and not x.is_generated]
         self.static_products = {
             x: x.op for x in self.products if isinstance(x.op, Product) and x.op.is_static
         }
@@ -193,7 +224,7 @@ class Flow:
 
     @cached_property
     def products_before(self) -> dict[Node, int]:
-        return self.most_on_a_path(lambda node: node.kind in PRODUCTS)
+        return self.most_on_a_path(lambda node: node.is_product)
 
     def _add(self, values: list[Value], op: Op | None, block: Block) -> None:
         self.nodes.append(Node(values, op, block))
@@ -236,21 +267,8 @@ def is_linear(node: Node) -> bool:
     if node.is_copy:
         return not node.is_repeated
     return node.kind in ("add", "subtract", "scatter", "convert") or any(
-        x.original.size == 1 or number_in(x) is not None for x in factors_of(node)
+        x.is_scalar or x.number is not None for x in node.factors
     )
-
-
-def factors_of(node: Node) -> list[Node]:
-    """The operands by which it may scale another."""
-    return {"multiply": node.inputs, "divide": node.inputs[1:]}.get(node.kind, [])
-
-
-def number_in(node: Node) -> float | None:
-    """The number with which a constant is filled."""
-    source = node.original
-    if source.kind == "convert" and source.is_f32:
-        source = source.inputs[0].original
-    return source.fill
 
 
 def downstream(starts: Iterable[Node], enters: Callable[[Node], bool] | None = None) -> set[Node]:
@@ -269,13 +287,3 @@ def all_floats_behind(nodes: Iterable[Node]) -> set[Node]:
 
 def float_inputs(nodes: Iterable[Node]) -> list[Node]:
     return [x for node in nodes for x in node.inputs if x.is_float]
-
-
-def squared_by(node: Node) -> Node | None:
-    """The value of which it is the square, or the Gram matrix."""
-    if node.kind == "chlo.square" or (node.kind == "power" and number_in(node.inputs[1]) == 2):
-        return node.inputs[0]
-    if node.kind == "multiply" or node.kind in PRODUCTS:
-        lhs, rhs = node.inputs
-        return lhs if lhs.original is rhs.original else None
-    return None

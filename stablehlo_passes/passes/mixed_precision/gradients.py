@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.walks import by_key
 from stablehlo_passes.passes.mixed_precision.flow import Flow, Node
 
@@ -31,7 +30,7 @@ def gradients_of(nodes: Iterable[Node], flow: Flow) -> set[Node]:
 
     Each has one operand of the forward product, and the same three sizes in another order.
     """
-    found = {node for node in nodes if node.kind in PRODUCTS}
+    found = {node for node in nodes if node.is_product}
     backward = backward_products(flow) if found else ()
     readers = by_key((key, node) for node in backward for key in _operands_with_sizes(node))
     # A loop saves `x` under another name. Then `x.T @ dy` is found by `dy`, in the second round.

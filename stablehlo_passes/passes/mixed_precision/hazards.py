@@ -9,7 +9,6 @@ from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.ir import traits, types
 from stablehlo_passes.ir.constants import compact
 from stablehlo_passes.ir.ops import Constant, CustomCall
-from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.ir.walks import reach
 from stablehlo_passes.passes.mixed_precision import decisions
@@ -23,8 +22,6 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     downstream,
     float_inputs,
     is_linear,
-    number_in,
-    squared_by,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.gradients import gradients_of
@@ -86,7 +83,7 @@ def _sensitive_values(flow: Flow, roles: Roles) -> dict[Node, str]:
     """
     solved = upstream(float_inputs(filter(_is_solver, flow.nodes)), _is_no_product)
     # In `H @ P @ H.T`, rounding the inner product would leave a matrix that is not symmetric.
-    solved = upstream(solved, lambda node: node.is_copy or node.kind in PRODUCTS)
+    solved = upstream(solved, lambda node: node.is_copy or node.is_product)
     constants = ConstantValues()
     differences = set(Differences(flow, roles, constants).cancelling())
     slopes = FiniteDifferences(flow, roles, constants).cancelling()
@@ -117,13 +114,13 @@ def _under_roots(flow: Flow, roles: Roles) -> set[Node]:
     """The operands of roots and logarithms, and the `y` of `sqrt(1 - y * y)`, which may cancel."""
     found = upstream(_steep_operands(flow), lambda node: _only_scales(node, roles))
     subtracted = (node.inputs[1].original for node in found if node.kind == "subtract")
-    return found | upstream(filter(None, map(squared_by, subtracted)), is_linear)
+    return found | upstream((x.square_of for x in subtracted if x.square_of), is_linear)
 
 
 def _steep_operands(flow: Flow) -> Iterator[Node]:
     for node in flow.nodes:
         if node.kind == "power":
-            exponent = number_in(node.inputs[1])
+            exponent = node.inputs[1].number
             if exponent is None or exponent < 0 or not exponent.is_integer():
                 yield node.inputs[0]
         elif node.kind in _STEEP:
@@ -132,7 +129,7 @@ def _steep_operands(flow: Flow) -> Iterator[Node]:
 
 def _only_scales(node: Node, roles: Roles) -> bool:
     """Whether it is linear, or scales by a given tensor. A square is safe: it is never negative."""
-    if node.kind in ("multiply", "divide") and not squared_by(node):
+    if node.kind in ("multiply", "divide") and not node.square_of:
         return is_linear(node) or any(map(roles.is_given, node.inputs))
     return is_linear(node)
 
@@ -184,24 +181,24 @@ def _indicators(flow: Flow) -> set[Node]:
 
     def is_source(node: Node) -> bool:
         if node.kind in ("select", "scatter"):
-            return all(number_in(x) in (0, 1) for x in node.floats)
+            return all(x.number in (0, 1) for x in node.floats)
         return node.converted_from == types.BOOL
 
     found = {node for node in flow.nodes if node.is_f32 and is_source(node)}
     for node in flow.nodes:
         if (node.is_copy or node.kind == "multiply") and not found.isdisjoint(node.floats):
             others = (x for x in node.floats if x not in found and x is not node)
-            if all(number_in(x) in (0, 1) for x in others):
+            if all(x.number in (0, 1) for x in others):
                 found.add(node)
     return found
 
 
 def _is_no_product(node: Node) -> bool:
-    return node.kind not in PRODUCTS
+    return not node.is_product
 
 
 def _adds_a_number(node: Node) -> bool:
-    return node.kind in ("add", "subtract") and any(x.original.size == 1 for x in node.inputs)
+    return node.kind in ("add", "subtract") and any(x.is_scalar for x in node.inputs)
 
 
 def _is_solver(node: Node) -> bool:
@@ -211,11 +208,11 @@ def _is_solver(node: Node) -> bool:
 
 def _replaces_an_infinity(select: Node, fill: Node) -> bool:
     """Whether it is like `nan_to_num`, whose constant shows only where the model has overflowed."""
-    if select.kind != "select" or number_in(fill) is None:
+    if select.kind != "select" or fill.number is None:
         return False
     tests = upstream([select.inputs[0]], lambda node: node.kind in ("and", *traits.VIEWS))
-    compared = (x for test in tests if decisions.direction(test) == "EQ" for x in test.inputs)
-    return any(number_in(x) in (np.inf, -np.inf) for x in compared)
+    compared = (x for test in tests if test.direction == "EQ" for x in test.inputs)
+    return any(x.number in (np.inf, -np.inf) for x in compared)
 
 
 def _overflows(node: Node, dtype: DType) -> bool:

@@ -18,8 +18,6 @@ from stablehlo_passes.passes.mixed_precision.flow import (
     Node,
     downstream,
     is_linear,
-    number_in,
-    squared_by,
     upstream,
 )
 
@@ -73,7 +71,7 @@ def _way_around_products(carry: Node) -> set[Node]:
 
     def passes(node: Node) -> bool:
         is_inside = node is not carry and not node.is_invariant
-        return is_inside and node.is_f32 and node.size == carry.size and node.kind not in PRODUCTS
+        return is_inside and node.is_f32 and node.size == carry.size and not node.is_product
 
     behind = upstream([carry.inputs[1]], passes)
     if carry not in behind:
@@ -88,31 +86,29 @@ def propagators(flow: Flow) -> set[Node]:
     """
 
     def passes(node: Node) -> bool:
-        is_scaled = node.kind in ("multiply", "divide") and any(
-            x.original.size == 1 for x in node.inputs
-        )
+        is_scaled = node.kind in ("multiply", "divide") and any(x.is_scalar for x in node.inputs)
         return is_scaled or node.kind in (*SUMS, *PRODUCTS, *traits.VIEWS)
 
     # In `h + h @ d`, the state also has a way around the product, and keeps its digits there.
     in_a_row: dict[Node, int] = {}
     for node in flow.in_dataflow_order:
         counts = [in_a_row.get(x, 0) for x in node.inputs] if passes(node) else []
-        is_square = node.kind in PRODUCTS and squared_by(node) is not None
-        in_a_row[node] = max(counts, default=0) * (2 if is_square else 1) + (node.kind in PRODUCTS)
+        is_square = node.is_product and node.square_of is not None
+        in_a_row[node] = max(counts, default=0) * (2 if is_square else 1) + node.is_product
     ends = [node for node, count in in_a_row.items() if count > _MOST_STEPS]
     found = upstream(ends, passes)
     for carry in flow.nodes:
         if carry.is_carry and carry.is_f32:
             update = carry.inputs[1]
-            direct = upstream([update], lambda node: passes(node) and node.kind not in PRODUCTS)
+            direct = upstream([update], lambda node: passes(node) and not node.is_product)
             if carry not in direct and _iterations(flow, carry) > _MOST_STEPS:
                 behind = upstream([update], passes)
                 found |= downstream([carry], behind.__contains__) if carry in behind else set()
-    return {node for node in found if node.kind in PRODUCTS}
+    return {node for node in found if node.is_product}
 
 
 def _iterations(flow: Flow, carry: Node) -> float:
     """The number with which the loop compares its counter, as `scan` and `fori_loop` do."""
     test = flow[carry.maker.regions[0].returned[0]]
-    limits = [number_in(x) for x in test.inputs] if test.kind == "compare" else []
+    limits = [x.number for x in test.inputs] if test.kind == "compare" else []
     return next((abs(limit) for limit in limits if limit), math.inf)

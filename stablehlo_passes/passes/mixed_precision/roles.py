@@ -6,15 +6,7 @@ from stablehlo_passes.ir import Op
 from stablehlo_passes.ir.traits import PRODUCTS
 from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.ir.walks import reach
-from stablehlo_passes.passes.mixed_precision.flow import (
-    Flow,
-    Node,
-    downstream,
-    factors_of,
-    is_linear,
-    number_in,
-    upstream,
-)
+from stablehlo_passes.passes.mixed_precision.flow import Flow, Node, downstream, is_linear, upstream
 from stablehlo_passes.passes.mixed_precision.integration import long_sums
 
 _SMALLEST_BRANCH_FACTOR = 1 / 8
@@ -72,13 +64,13 @@ class Roles:
         return any(self.has_small_factor(node) for node in copied if node in self.computed)
 
     def has_small_factor(self, node: Node) -> bool:
-        for factor in factors_of(node):
-            if (number := number_in(factor)) is not None:
+        for factor in node.factors:
+            if (number := factor.number) is not None:
                 if node.kind == "divide":
                     return abs(number) * _SMALLEST_BRANCH_FACTOR > 1
                 return abs(number) < _SMALLEST_BRANCH_FACTOR
             is_given = factor not in self._with_statistics and factor.original.size < node.size
-            if is_given or factor.original.size == 1:
+            if is_given or factor.is_scalar:
                 return True
         return False
 

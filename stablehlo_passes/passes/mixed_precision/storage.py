@@ -15,14 +15,13 @@ import numpy as np
 from stablehlo_passes.ir import Rewriter, traits
 from stablehlo_passes.ir.graph import Use
 from stablehlo_passes.ir.retyping import change_types
-from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
+from stablehlo_passes.ir.traits import BOUNDARIES
 from stablehlo_passes.ir.types import DType
 from stablehlo_passes.passes.mixed_precision.flow import (
     SUMS_OVER_DEVICES,
     Flow,
     Node,
     downstream,
-    number_in,
     upstream,
 )
 from stablehlo_passes.passes.mixed_precision.roles import Roles, is_stack
@@ -111,9 +110,7 @@ class Planner:
             # XLA stores what is summed now and read again later, as squeeze-and-excitation's input
             # is. It would drop a pair of converts, so the last op itself gets the narrow type.
             is_summed = any(user.kind == "reduce" for user in node.users)
-            if is_summed and any(
-                depths[x] > depths[node] for x in node.users if x.kind not in PRODUCTS
-            ):
+            if is_summed and any(depths[x] > depths[node] for x in node.users if not x.is_product):
                 return Stored.SAVED
         if node.kind in BOUNDARIES and not is_returned and self._is_saved(node):
             return Stored.SAVED
@@ -139,7 +136,7 @@ class Planner:
         source = update.inputs[1].original
         if source.kind == "while":
             return self._is_stream(source)
-        return source in self.roles.computed and source.kind not in PRODUCTS
+        return source in self.roles.computed and not source.is_product
 
     def _is_copy(self, node: Node) -> bool:
         is_collective = self.narrow_collectives and node.kind in _MOVING_COLLECTIVES
@@ -174,7 +171,7 @@ class Planner:
         if node.converted_from == self.dtype:
             return True
         with np.errstate(over="ignore"):
-            number = number_in(node)
+            number = node.number
             return number is not None and float(self.dtype.type(number)) == number
 
 
@@ -183,6 +180,6 @@ def _depths(flow: Flow) -> dict[Node, int]:
     depths: dict[Node, int] = defaultdict(int)
     for node in flow.nodes:
         inputs = (depths[x] for x in node.inputs if x.block == node.block)
-        is_kernel = node.kind in PRODUCTS or node.kind in BOUNDARIES
+        is_kernel = node.is_product or node.kind in BOUNDARIES
         depths[node] = max(inputs, default=0) + is_kernel
     return depths

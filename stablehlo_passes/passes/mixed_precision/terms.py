@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from stablehlo_passes.ir import traits
-from stablehlo_passes.ir.traits import BOUNDARIES, PRODUCTS
-from stablehlo_passes.passes.mixed_precision.flow import SUMS, Node, number_in, squared_by
+from stablehlo_passes.ir.traits import BOUNDARIES
+from stablehlo_passes.passes.mixed_precision.flow import SUMS, Node
 from stablehlo_passes.passes.mixed_precision.roles import Roles
 
 Signed = tuple[Node, int]
@@ -29,7 +29,7 @@ def plain_terms(side: Signed) -> list[Signed]:
     def step(node: Node) -> list[Signed]:
         if node.kind in SUMS:
             return list(sides_of(node))
-        return _copied(node) or _scaled(node, lambda factor: factor.original.size == 1)
+        return _copied(node) or _scaled(node, lambda factor: factor.is_scalar)
 
     return [(node, sign) for node, sign in _walk([side], step).items() if not step(node)]
 
@@ -39,7 +39,7 @@ def weights_in(total: Node) -> list[float]:
     weights, queue = [], [(total, 1.0)]
     for node, weight in queue:
         source = node.original
-        numbers = [number_in(x) for x in source.inputs] if source.kind == "multiply" else []
+        numbers = [x.number for x in source.inputs] if source.kind == "multiply" else []
         if source.kind in SUMS and len(queue) < _MOST_NODES:
             queue += ((x, weight * sign) for x, sign in sides_of(source))
         elif number := next(filter(None, numbers), None):
@@ -67,22 +67,22 @@ class LinearMaps:
                 return list(sides_of(node))
             if node.kind == "select":
                 return [(x, 1) for x in node.floats]
-            return [] if node.kind in PRODUCTS else self._step(node)
+            return [] if node.is_product else self._step(node)
 
         def step_behind_products(node: Node) -> list[Signed]:
             return [] if node.kind in ("case", "if") else self._step(node)
 
         near = _walk([side], step)
-        products = [(node, sign) for node, sign in near.items() if node.kind in PRODUCTS]
+        products = [(node, sign) for node, sign in near.items() if node.is_product]
         return _walk(products, step_behind_products) | near
 
     def _behind_factor(self, factor: Node, is_squared: bool) -> dict[Node, int]:
         """The values in which a factor is linear. A squared norm also leads to what it measures."""
 
         def step(node: Node) -> list[Signed]:
-            if is_squared and (node.kind in ("abs", "sqrt") or squared_by(node)):
+            if is_squared and (node.kind in ("abs", "sqrt") or node.square_of):
                 return [(node.inputs[0], 1)]
-            if is_squared and node.kind in PRODUCTS:  # A mean with computed weights.
+            if is_squared and node.is_product:  # A mean with computed weights.
                 return self._step(node) or [(x, 1) for x in node.inputs]
             return self._step(node)
 
@@ -94,7 +94,7 @@ class LinearMaps:
         return size == 1 or (size < factor.size and self._roles.is_given(factor))
 
     def _step(self, node: Node) -> list[Signed]:
-        if node.kind in PRODUCTS:
+        if node.is_product:
             pairs = node.inputs, node.inputs[::-1]
             return [(x, 1) for x, other in pairs if self._roles.is_given(other)]
         if node.kind in ("reduce", "reduce_window", "all_reduce"):
@@ -115,7 +115,7 @@ def _copied(node: Node) -> list[Signed]:
 def _scaled(node: Node, is_scale: Callable[[Node], bool]) -> list[Signed]:
     orders = {"multiply": [node.inputs, node.inputs[::-1]], "divide": [node.inputs]}
     pairs = ((x, factor) for x, factor in orders.get(node.kind, ()) if is_scale(factor))
-    return [(x, -1 if (number_in(factor) or 0) < 0 else 1) for x, factor in pairs]
+    return [(x, -1 if (factor.number or 0) < 0 else 1) for x, factor in pairs]
 
 
 def _walk(starts: Iterable[Signed], step: Callable[[Node], list[Signed]]) -> dict[Node, int]:
@@ -123,7 +123,7 @@ def _walk(starts: Iterable[Signed], step: Callable[[Node], list[Signed]]) -> dic
     found: dict[Node, int] = {}
     queue = list(starts)
     for node, sign in queue:
-        if node not in found and len(found) < _MOST_NODES and number_in(node) is None:
+        if node not in found and len(found) < _MOST_NODES and node.number is None:
             found[node] = sign
             queue += ((x, sign * factor) for x, factor in step(node))
     return found
