@@ -41,7 +41,7 @@ class Rule(Pass, Generic[OpT]):
     """A rewrite that is tried on each op of the view `root`, in every function and region."""
 
     root: ClassVar[Any]
-    tuned_by = Tuning([{"only_profitable": False}])
+    tuned_by: ClassVar[Tuning | None] = Tuning([{"only_profitable": False}])
     simplifies: ClassVar[bool] = False
     """Whether it needs calls inlined and duplicates merged, if `simplify` has not run before it."""
     revisits: ClassVar[bool] = False

@@ -12,12 +12,12 @@ XLA may skip the rounding of an `a` that it has just computed, so that `f32(a)` 
 must see the same numbers.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.errors import Declined, decline_if_any
-from stablehlo_passes.framework.passes import Gain, Pass, PassContext
+from stablehlo_passes.framework.passes import Gain, PassContext
+from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.framework.target import Target
 from stablehlo_passes.ir import Op, Rewriter, Value, traits, walls
 from stablehlo_passes.ir.effects import OWN_REGION, is_pure
@@ -37,7 +37,7 @@ _MOVES = traits.VIEWS | {"slice"}
 
 
 @dataclass(frozen=True)
-class FoldBf16Conversions(Pass):
+class FoldBf16Conversions(Rule[Op]):
     """Remove converts around the ops that the target runs in bf16."""
 
     name = "fold-bf16-conversions"
@@ -45,6 +45,8 @@ class FoldBf16Conversions(Pass):
     is_clean_up = True
     # A back end may add up a bf16 product in another order than an f32 one.
     exact = False
+    root = Op
+    tuned_by = None
 
     def support(self, target: Target) -> Bf16Support:
         """Override this to describe another back end."""
@@ -60,17 +62,16 @@ class FoldBf16Conversions(Pass):
         )
         return any(widened.issuperset(op.operands) for op in flow.products)
 
-    def run(self, context: PassContext) -> None:
-        folder = _Folder(context.rewriter, self.support(context.target))
-        for op in folder.candidates():
-            with context.attempt(op):
-                source, name = op.source, op.short_name
-                is_in_guard = any(x.attribute(OWN_REGION) for x in op.ancestors())
-                folder.fold(op)
-                is_minor = is_in_guard or name not in traits.PRODUCTS
-                context.rewritten(
-                    f"folded the converts around {name}", source, is_clean_up=is_minor
-                )
+    def roots(self, context: PassContext) -> list[Op]:
+        return context.shared(_Folder, context.rewriter, self.support(context.target)).readers()
+
+    def rewrite(self, op: Op, context: PassContext) -> Rewrite | None:
+        if not (folder := context.shared(_Folder)).is_candidate(op):
+            return None
+        is_in_guard = any(x.attribute(OWN_REGION) for x in op.ancestors())
+        is_minor = is_in_guard or op.short_name not in traits.PRODUCTS
+        text = f"folded the converts around {op.short_name}"
+        return Rewrite(text, folder.folded(op), is_clean_up=is_minor)
 
 
 class _Folder:
@@ -82,25 +83,25 @@ class _Folder:
         self._repeats: dict[Op, Op] = {}
         """For a shape op among their producers, the same op in bf16."""
 
-    def candidates(self) -> Iterator[Op]:
-        """The ops whose folding is a rewrite or a near miss. Fold each before taking the next."""
+    def readers(self) -> list[Op]:
+        """The ops that read a widened value, also in the regions that other passes wrote."""
         moves = self._support.operands & self._support.results & (traits.SHAPE_OPS | {"slice"})
         users: set[Op] = set()
-        waiting = []
+        readers = []
         for op in self._rewriter.module.body.walk():
             is_reached = op in users or isinstance(op, Convert)
-            if op.is_erased or not is_reached or not _may_change_types(op):
+            if not is_reached or not _may_change_types(op):
                 continue
             if _converts(op, BF16, F32) or _passes_on(op) or op.short_name in moves:
                 self._widened[op.result] = self._widened.get(op.operand) or op.wall
                 users.update(op.result.users)
-            elif self._shares_extra_digits(op):
-                waiting.append(op)  # The other reader may yet be folded too.
-            elif op in users and self._is_candidate(op):
-                yield op
-        yield from (op for op in waiting if not op.is_erased)
+            elif op in users:
+                readers.append(op)
+        # A product that shares extra digits goes last, since the other reader may be folded too.
+        return sorted(readers, key=self._shares_extra_digits)
 
-    def _is_candidate(self, op: Op) -> bool:
+    def is_candidate(self, op: Op) -> bool:
+        """Whether folding it is a rewrite or a near miss."""
         if isinstance(op, Convert):
             return _narrows(op)
         if op.short_name in traits.PRODUCTS:
@@ -117,19 +118,16 @@ class _Folder:
         sources = (source_of(x, _MOVES) for x in widened)
         return any(_is_read_unrounded(x.producer.operand) for x in sources if x.producer)
 
-    def fold(self, op: Op) -> None:
+    def folded(self, op: Op) -> dict[Value, Value]:
         decline_if_any(filter(None, [op.wall, *map(self._widened.get, op.operands)]))
         if isinstance(op, Convert):
-            self._rewriter.replace(op, self._original(op.operand))
-            return
+            return {op.result: self._original(op.operand)}
         narrows = self._check(op)
         operands = [self._original(x) if x in self._widened else x for x in op.operands]
         result = op.result.type.with_dtype(BF16) if narrows else op.result.type
         self._rewriter.insert_before(op)
         folded = self._rewriter.clone(op, operands, [result]).result
-        self._rewriter.replace_values(
-            self._narrowed(op.result, folded) if narrows else {op.result: folded}
-        )
+        return self._narrowed(op.result, folded) if narrows else {op.result: folded}
 
     def _narrowed(self, wide: Value, narrow: Value) -> dict[Value, Value]:
         """What replaces each convert of `wide`, given that `narrow` is `wide` in bf16."""
