@@ -40,6 +40,7 @@ class AttentionInBlocks(Lowering[Form], kind="attention"):
 
     pass_name = "block-attention"
     keeps_f32 = True
+    keeps_extremes = True
 
     @classmethod
     def is_for(cls, target: Target) -> bool:

@@ -33,6 +33,8 @@ class Lowering(ABC, Generic[FormT]):
     """A small program for each kind of call, for `doctor` to try."""
     keeps_f32: ClassVar[bool] = False
     """Whether its matmuls keep all the digits of f32 operands, where a GPU's keep those of TF32."""
+    keeps_extremes: ClassVar[bool] = False
+    """Whether values at the edge of overflow must keep their results too, at a cost in time."""
 
     def __init_subclass__(cls, kind: str, **others: Any) -> None:
         super().__init_subclass__(**others)

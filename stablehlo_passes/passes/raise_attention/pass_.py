@@ -87,13 +87,17 @@ class RaiseAttention(Recognizer[Guess, Match]):
         if not trace.resembles_attention and not find_lookalike(path.exponential):
             return None
 
+        target = search.context.target
+
         def require_support(form: Form) -> None:
             if self.only_profitable:
-                lowering_for(self.kind, form, search.context.target)
+                lowering_for(self.kind, form, target)
 
-        lowerings = lowerings_for(self.kind, search.context.target)
+        # Outside a named pipeline any lowering may follow, so its precision can't be relied on.
+        lowerings = lowerings_for(self.kind, target)
         keeps_f32 = self.only_profitable and all(x.keeps_f32 for x in lowerings)
-        matcher = Matcher(trace, self.assume_visible_key, keeps_f32)
+        keeps_extremes = any(x.keeps_extremes for x in lowerings)
+        matcher = Matcher(trace, self.assume_visible_key, keeps_f32, keeps_extremes)
         return matcher.match(search.shardings, require_support)
 
     def most_telling(self, reasons: Sequence[Declined]) -> Declined:

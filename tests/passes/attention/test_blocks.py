@@ -150,11 +150,12 @@ def test_a_mean_of_huge_values_does_not_overflow():
         (partial(attend, softmax=with_dropout), 2, 3, 3.3e38),
     ],
 )
-def test_default_keeps_what_extreme_values_give(function, operand, token, value):
+@pytest.mark.parametrize("pipeline", ["default", f"raise-attention,{PASS}"])
+def test_extreme_values_give_what_they_gave(function, operand, token, value, pipeline):
     """A score may outweigh any finite fill, and dropout's factor must not overflow v."""
     arguments = [np.array(x) for x in qkv(dtype="float32")]
     arguments[operand][0, token, 0, 1] = value
-    fast = shp.optimize(function, target="cpu", require=[PASS], fallback=False)
+    fast = shp.optimize(function, pipeline=pipeline, target="cpu", require=[PASS], fallback=False)
     expected = np.asarray(jax.jit(function)(*arguments))
     finite = np.isfinite(expected)
     np.testing.assert_allclose(fast(*arguments)[finite], expected[finite], rtol=1e-4, atol=1e-5)

@@ -8,7 +8,7 @@ import pytest
 import stablehlo_passes as shp
 from benchmarks.estimate import programs
 from stablehlo_passes.passes.raise_attention.emitting import chunks
-from tests.passes.attention.support import BOUNDS, LOWEST, PIPELINE, attend, is_replayed, qkv
+from tests.passes.attention.support import BOUNDS, LOWEST, PIPELINE, Fused, attend, is_replayed, qkv
 from tests.support import in_float64, lower, normal, relative_error
 
 pytestmark = pytest.mark.slow
@@ -118,6 +118,34 @@ def test_scores_that_outweigh_a_mild_fill():
     _, q, k, v = operands("bfloat16")
     q[..., 0], k[..., 0], k[:, -1, :, 0] = 256, 0, 256
     assert is_replayed(model, q, k, v)
+    assert_near(fused(model)(q, k, v), exactly(model, q, k, v), "bfloat16")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("is_added", [False, True], ids=["where", "added"])
+def test_scores_that_outweigh_a_strong_fill(dtype, is_added):
+    def model(q, k, v):
+        if is_added:
+            return biased(q, k, v, jnp.where(CAUSAL, 0, -1e9))
+        return masked(q, k, v, CAUSAL, -1e9)
+
+    _, q, k, v = operands(dtype)
+    assert not is_replayed(model, q, k, v)
+    assert not Fused(model, q, k, v, compare=False).stores_outside_guards(CAUSAL.shape)
+    # One row's scores are all below the fill, and the others' last score is above its negation.
+    q[..., :4], k[..., :4], q[:, 5] = 0, 0, 0
+    q[:, 5, :, :2], k[..., :2] = -6e4, 6e4
+    q[:, 6:, :, 2:4], k[:, -1, :, 2:4] = 6e4, 6e4
+    assert_near(fused(model)(q, k, v), exactly(model, q, k, v), dtype)
+
+
+def test_scores_that_outweigh_an_added_causal_mask_beside_another_mask():
+    def model(q, k, v):
+        bias, is_real = jnp.where(CAUSAL, BY_DISTANCE / 8, -1e4), np.arange(LENGTH) != 3
+        return attend(q, k, v, lambda s: jnp.where(is_real, s + bias, -np.inf))
+
+    _, q, k, v = operands("bfloat16")
+    q[..., 0], k[..., 0], k[:, -1, :, 0] = 256, 0, 256
     assert_near(fused(model)(q, k, v), exactly(model, q, k, v), "bfloat16")
 
 

@@ -19,8 +19,8 @@ _ROWS_FOR_A_PROBE, _MOST_PROBES = 128, 8
 
 
 def scores_outweigh_a_fill(b: LabelledBuilder, plan: Plan) -> Labelled | None:
-    """The composite hides a key for good. A fill of -1e4 hides it only from moderate scores."""
-    fill = plan.masking.mild_fill
+    """The composite hides a key for good. A finite fill hides it only from smaller scores."""
+    fill = plan.masking.guarded_fill
     if fill is None:
         return None
     attention = plan.attention

@@ -8,6 +8,7 @@ from stablehlo_passes.analysis.axes import Labelled, union, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.composites.attention import ops
 from stablehlo_passes.composites.attention.description import Attention, Gradients, Residuals
+from stablehlo_passes.composites.attention.formula import in_band
 from stablehlo_passes.composites.attention.roles import smallest
 from stablehlo_passes.ir.types import F32
 from stablehlo_passes.passes.raise_attention.emitting import hazards
@@ -17,7 +18,7 @@ from stablehlo_passes.passes.raise_attention.emitting.replay import Replay
 from stablehlo_passes.passes.raise_attention.emitting.rows import Rows
 from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
 from stablehlo_passes.passes.raise_attention.tracing.exits import Exit, Kind
-from stablehlo_passes.passes.raise_attention.tracing.steps import Mask
+from stablehlo_passes.passes.raise_attention.tracing.steps import Bias, Mask
 
 
 def forward(b: LabelledBuilder, plan: Plan, is_training: bool) -> list[Labelled]:
@@ -88,13 +89,23 @@ def _guarded(
         return list(results)
     is_wrong = b.either(*map(b.anywhere, filter(None, tests)))
 
-    def original(inputs: Mapping[Labelled, Labelled]) -> Sequence[Labelled]:
+    # An input of the guard is stored whole, so a mask that is just the band is built inside it.
+    a, band_values = plan.attention, plan.masking.band_values
+    bands = [step.tensor for step in plan.steps if band_values and isinstance(step, Bias | Mask)]
+
+    def original(given: Mapping[Labelled, Labelled]) -> Sequence[Labelled]:
+        inputs = dict(given)
+        if band_values and (band := in_band(b, a.roles, a.options)):
+            [x] = bands
+            inputs[x] = b.select(band, *(b.scalar(n, x.value.dtype) for n in band_values))
+
         def of_a_chunk(b: LabelledBuilder, part: Part) -> Sequence[Labelled]:
             return replay(b, lambda x: part(inputs[x]))
 
-        return in_chunks(b, plan.attention.roles, results, of_a_chunk)
+        return in_chunks(b, a.roles, results, of_a_chunk)
 
-    return b.guarded(is_wrong, results, [*plan.tensors, *other_inputs], original)
+    stored = [x for x in plan.tensors if x not in bands]
+    return b.guarded(is_wrong, results, [*stored, *other_inputs], original)
 
 
 def _rows_with_another_gradient(

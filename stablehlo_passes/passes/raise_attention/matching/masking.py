@@ -34,7 +34,8 @@ from stablehlo_passes.passes.raise_attention.tracing.trace import ScoreTrace
 from stablehlo_passes.recognition.sources import Sources
 
 _ABSORBING_SPACING = 4
-_BEYOND_ANY_SCORE = -(2.0**24)
+_EXTREME_FILL = -(2.0**120)
+"""Such as f32's lowest number, even when scaled. A score that outweighs it all but overflows."""
 
 
 class BiasForm(enum.Enum):
@@ -65,8 +66,10 @@ class Masking:
     """An added fill at or below this rounds the scores away, but lets their gradient pass."""
     has_lone_keys: bool = False
     """Each query sees one key alone, so that no score has any effect."""
-    mild_fill: float | None = None
+    guarded_fill: float | None = None
     """The highest fill that the composite takes for -inf, if scores could outweigh it."""
+    band_values: tuple[float, float] | None = None
+    """If the only mask or bias is the band and nothing else: its values inside and outside."""
     rounds_its_bias: bool = False
     """The bias is no mask, so it may lose digits when it is rounded to half precision."""
     steps: Sequence[Step] = ()
@@ -111,8 +114,7 @@ class MaskAnalysis:
         self._added = self._added_values(self._outcomes)
         self._has_constant_biases = not any(isinstance(x, Bias) for x in self._known.unknown)
 
-    def plan(self, dtype: DType, assume_visible_key: bool, keeps_f32: bool) -> Masking:
-        """A lowering that `keeps_f32` takes scores of any size, so any finite fill is mild."""
+    def plan(self, dtype: DType, assume_visible_key: bool, guards_extreme_fills: bool) -> Masking:
         masking, trace = self._rows_and_bias(dtype, assume_visible_key), self._trace
         shifts_simply = trace.chain.shift_is_maximum_along(self._roles.keys) and not (
             trace.chain.grows_after_shift or trace.terms.has_second_shift
@@ -125,20 +127,38 @@ class MaskAnalysis:
                 "the option assume-visible-key"
             )
         mildest = max(self._fills_taken_for_infinite(masking), default=-math.inf)
-        is_mild = mildest > (-math.inf if keeps_f32 else _BEYOND_ANY_SCORE)
+        is_guarded = mildest > (-math.inf if guards_extreme_fills else _EXTREME_FILL)
         return dataclasses.replace(
             masking,
             steps=self._steps,
-            mild_fill=mildest if is_mild else None,
+            guarded_fill=mildest if is_guarded else None,
+            band_values=self._band_values(masking),
             rounds_its_bias=masking.bias is BiasForm.SHIFTED and not self._only_masks(),
         )
 
     def _fills_taken_for_infinite(self, masking: Masking) -> set[float]:
         """`HIDING` stands for any that is not known here."""
         fills = self._fills | (set() if self._has_fixed_fills or not self._masks else {HIDING})
-        if masking.bias in (BiasForm.NONE, BiasForm.MASK) or (masking.has_band and not self._masks):
+        if masking.bias in (BiasForm.NONE, BiasForm.MASK) or self._may_add_the_band(masking):
             fills |= {HIDING} if self._added is None else {x for x in self._added if x <= HIDING}
         return fills
+
+    def _may_add_the_band(self, masking: Masking) -> bool:
+        """Whether a bias, and not only a mask, may be what hides the keys outside the band."""
+        is_constant = self._expressions.constants.is_from_constants
+        parts = (c.tensor.value for index in self._biases for c in self._conditions(index))
+        return masking.has_band and (self._known.bias_hides() or any(map(is_constant, parts)))
+
+    def _band_values(self, masking: Masking) -> tuple[float, float] | None:
+        if not masking.has_band or masking.bias is not BiasForm.NONE or masking.empty_rows:
+            return None
+        match [*self._masks.values(), *self._biases.values()]:
+            case [Mask(keeps=keeps)]:
+                return keeps, not keeps
+            case [Bias(tensor)] if (outcome := self._outcomes.of(tensor)).is_certain:
+                fills = set(outcome.values.astype(F64).tolist()) - {0}
+                return (0, fills.pop()) if len(fills) == 1 else None
+        return None
 
     def _rows_and_bias(self, dtype: DType, assume_visible_key: bool) -> Masking:
         known = self._known

@@ -71,10 +71,13 @@ class Match:
 class Matcher:
     """Goes on after an obstacle as far as it can, so that one remark names them all."""
 
-    def __init__(self, trace: ScoreTrace, assume_visible_key: bool, keeps_f32: bool) -> None:
-        """`keeps_f32` is that of the lowering, if it is known which will run."""
+    def __init__(
+        self, trace: ScoreTrace, assume_visible_key: bool, keeps_f32: bool, keeps_extremes: bool
+    ) -> None:
+        """`Lowering` explains the last two."""
         self._trace, self._chain, self._sources = trace, trace.chain, trace.sources
-        self._assume_visible_key, self._keeps_f32 = assume_visible_key, keeps_f32
+        self._assume_visible_key = assume_visible_key
+        self._keeps_f32, self._keeps_extremes = keeps_f32, keeps_extremes
         self._obstacles = list(trace.problems)
 
     def match(self, shardings: Shardings, require_support: RequireSupport) -> Match:
@@ -124,7 +127,7 @@ class Matcher:
         masking, placement = Masking(), Placement()
         with self._noting_obstacle():
             analysis = MaskAnalysis(trace, softmax, roles)
-            masking = analysis.plan(dtype, self._assume_visible_key, self._keeps_f32)
+            masking = analysis.plan(dtype, self._assume_visible_key, self._keeps_extremes)
         with self._noting_obstacle():
             placement = _placement(trace, roles, shardings)
 
@@ -149,7 +152,7 @@ class Matcher:
         if not found:
             raise Declined(reasons.NOT_A_SOFTMAX)
         weighing = (exit.coefficient for exit in trace.exits if exit.kind in (Kind.OUT, Kind.D_V))
-        scales_v = scalings.keep and dtype != F16 and not self._keeps_f32
+        scales_v = scalings.keep and dtype != F16 and not self._keeps_extremes  # v could overflow.
         v_scale = next(weighing, 1.0) if scales_v else 1.0
         return Match(
             form,
