@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -54,8 +54,9 @@ class _Error(NamedTuple):
     dtype: DType
     has_its_range: bool = True
     """False for TF32, which has only the digits of f16, and for a kernel that scales first."""
-    spares_exact_numbers: bool = True
-    """A mask's ones and a small integer lose nothing, unless a kernel scales them first."""
+    spares: Literal["exact", "whole", "none"] = "exact"
+    """The numbers that lose nothing: those that the type holds, unless a kernel scales them first.
+    In a sum, only whole numbers. A count that was blurred might become another index."""
     growth: float = 1
     """How many such roundings it stands for."""
 
@@ -99,7 +100,7 @@ class NoiseModel:
 
     def _on_operands(self, op: Op, wide: DType) -> _Error | None:
         if dtype := self._coarsest_declared(op, "operands_of"):
-            return _Error(dtype, has_its_range=False, spares_exact_numbers=False)
+            return _Error(dtype, has_its_range=False, spares="none")
         if self.has_tf32 and uses_tf32(op):
             return _Error(F16, has_its_range=False)
         is_in_f32 = wide == F64 and len(op.results) == 1 and has_type(op.result, F32)
@@ -108,7 +109,7 @@ class NoiseModel:
         # Each partial sum is rounded, so the error follows the size of the terms, even where they
         # cancel. For n terms, it is that of rounding each operand sqrt(n) / 2 times as coarsely.
         growth = math.sqrt(min(op.depth, _LONGEST_RUN)) / 2
-        return _Error(F32, spares_exact_numbers=False, growth=growth)
+        return _Error(F32, spares="whole", growth=growth)
 
     def _on_result(self, op: Op, wide: DType) -> _Error | None:
         if len(op.results) != 1 or not op.is_static or _is_partial_sum(op):
@@ -183,10 +184,12 @@ def _noisy(b: Rewriter, x: Value, error: _Error, seed: Value) -> Value:
     integer = np.dtype(f"int{wide.bits}")
     bits = b.create("stablehlo.bitcast_convert", [x], [x.type.with_dtype(integer)]).result
     hashed = b.elementwise("multiply", bits, b.broadcast(b.convert(seed, integer), x.shape, ()))
-    if error.spares_exact_numbers:
+    if error.spares == "exact":
         lost = max(wide.nmant - narrow.nmant, _FEWEST_BITS_THAT_SHOW_ROUNDING)
         is_exact = b.compare("EQ", b.elementwise("and", bits, (1 << lost) - 1), 0)
         hashed = b.select(is_exact, 0, hashed)
+    elif error.spares == "whole":
+        hashed = b.select(b.compare("EQ", b.elementwise("floor", x), x), 0, hashed)
 
     largest_error = EXAGGERATION * _HALF_A_STEP * error.growth * float(narrow.eps)
     relative = b.elementwise(

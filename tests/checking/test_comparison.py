@@ -73,6 +73,17 @@ def test_another_order_of_an_f32_sum_agrees_even_if_the_original_was_lucky():
     assert not judge(jnp.matmul, lambda x, w: by_halves(x, w * 1.01), x, w).agrees
 
 
+def test_a_matmul_that_counts_in_f32_hides_no_fault_behind_it():
+    def dispatched(x, router, scale=1.0):
+        chosen = jax.nn.one_hot((x @ router).argmax(-1), 4)
+        place = jnp.einsum("te,te->t", jnp.cumsum(chosen, 0) - chosen, chosen).astype(int)
+        slots = chosen[:, :, None] * jax.nn.one_hot(place, 32)[:, None]
+        return jnp.einsum("tec,td->ecd", slots, x) * scale
+
+    x, router = normal((64, 32), "float32"), normal((32, 4), "float32", 1)
+    assert not judge(dispatched, lambda *args: dispatched(*args, 1.001), x, router).agrees
+
+
 def test_a_narrower_accumulator_differs():
     def running_sum(x):
         return jax.lax.scan(lambda total, row: (total + row, None), x[0] * 0, x)[0]
