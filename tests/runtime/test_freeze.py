@@ -62,6 +62,19 @@ def test_biased_convolutions_in_a_row_are_not_miscompiled_on_the_cpu():
     assert relative_error(shp.freeze(network, params)(x), network(params, x)) < 1e-2
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_convolutions_that_share_a_kernel_share_its_stored_copy(target):
+    def network(w, x):
+        x = jnp.tanh(conv(jnp.tanh(conv(x, w)), w))
+        return lax.fori_loop(0, 2, lambda _, x: jnp.tanh(conv(x, w)), x)
+
+    w, x = normal((3, 3, 16, 16)) / 12, normal((2, 8, 8, 16), seed=1)
+    serve = shp.freeze(network, w, pipeline="simplify", target=target)
+    kernels = re.findall(r"stablehlo.convolution\(%\w+, (%\w+)\)", serve.lower(x).as_text())
+    assert len(kernels) == 3 and len(set(kernels)) == 1
+    assert relative_error(serve(x), in_float64(network, w, x)) < 2e-2
+
+
 def test_check_raises_on_a_mismatch():
     serve = shp.freeze(lambda params, x: layer(params, x) + len(calls), PARAMS)
     calls = []

@@ -114,10 +114,7 @@ class Stage:
         has_mesh = self._is_on_a_mesh or module.partitions == 1
         known = FrozenValues(main_of(module), frozen, has_mesh)
         target = Target.parse(self.report.target)
-        if target.is_cuda:
-            exposing.transpose_kernels_for_cudnn(rewriter, known)
-        elif target.is_cpu:
-            exposing.prepare_kernels_for_cpu(rewriter, known)
+        exposing.prepare_kernels(rewriter, known, target)
         exposing.convert_stacked_weights_whole(rewriter, known)
 
         preparation = split_off_preparation(module, frozen, has_mesh, target.is_cpu)
