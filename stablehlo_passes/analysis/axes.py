@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.ops import (
@@ -34,6 +34,10 @@ class Axis:
 
     def leaves(self) -> "Axes":
         return tuple(leaf for part in self.parts for leaf in part.leaves()) or (self,)
+
+    def split(self, major: int) -> NoReturn:
+        self.parts = (Axis(major, self.origin), Axis(self.size // major, self.origin))
+        raise AxisWasSplit
 
 
 Axes = tuple[Axis, ...]
@@ -214,8 +218,7 @@ def _regroup(layout: Layout, old: Sequence[int], new: Sequence[int], split: bool
         while room > 1 and (axis := places.pop(place * size_of(held), None)):
             if room % axis.size:
                 if split and axis.size % room == 0:
-                    axis.parts = (Axis(room, axis.origin), Axis(axis.size // room, axis.origin))
-                    raise AxisWasSplit
+                    axis.split(room)
                 return None
             held, room = (*held, axis), room // axis.size
         if held and room > 1:

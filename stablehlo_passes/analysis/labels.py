@@ -31,10 +31,12 @@ from stablehlo_passes.ir.walls import before_annotations
 
 Labels = list[Hashable]
 """One for each dimension of a tensor. Equal labels in one op are one axis."""
+OpLabels = tuple[list[Labels], list[Labels]]
+"""Those of each operand, and those of each result."""
 
 
-def labels_of(op: Op) -> tuple[list[Labels], list[Labels]] | None:
-    """Those of each operand, and those of each result. None for an op that is not known."""
+def labels_of(op: Op) -> OpLabels | None:
+    """None for an op that is not known."""
 
     def same(x: Value, but: Iterable[int] = ()) -> Labels:
         return [object() if dim in but else dim for dim in range(x.rank)]
@@ -54,12 +56,12 @@ def labels_of(op: Op) -> tuple[list[Labels], list[Labels]] | None:
             return labels_of_dot(op)
         case Gather() | Scatter() if len(results) == 1:
             return labels_of_indexing(op)
-    if (mixed := _mixed_dims(op)) is None:
+    if (mixed := mixed_dims(op)) is None:
         return None
     return [same(x, mixed) for x in operands], [same(x, mixed) for x in results]
 
 
-def _mixed_dims(op: Op) -> Sequence[int] | None:
+def mixed_dims(op: Op) -> Sequence[int] | None:
     """For an op that keeps its dimensions in place, those along which it moves elements."""
     match op:
         case Elementwise() | ShardingConstraint() | Iota():
@@ -94,7 +96,7 @@ def resized_clone(
     return b.clone(op, operands, results, {**sizes, **(attrs or {})})
 
 
-def labels_of_dot(op: Dot) -> tuple[list[Labels], list[Labels]]:
+def labels_of_dot(op: Dot) -> OpLabels:
     dims = op.dims
     lhs: Labels = [("lhs", dim) for dim in range(op.lhs.rank)]
     rhs: Labels = [("rhs", dim) for dim in range(op.rhs.rank)]
@@ -114,7 +116,7 @@ def labelled_dot(op: Dot, pool: AxisPool) -> list[Labelled]:
     ]
 
 
-def labels_of_indexing(op: Gather | Scatter) -> tuple[list[Labels], list[Labels]]:
+def labels_of_indexing(op: Gather | Scatter) -> OpLabels:
     dims = op.dims
     target: Labels = [("target", dim) for dim in range(op.operand.rank)]
     index: Labels = [("index", dim) for dim in range(op.operands[1].rank)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from stablehlo_passes.analysis.axes import Axes, Axis, AxisPool, Labelled, Layout, common, without
+from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, Layout, common, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.tracking import Tracked, sources
 from stablehlo_passes.ir import Op, Value, batching
@@ -92,7 +92,7 @@ class InSlots:
         return self.rebuild(op, operands, x)
 
     def _gather(self, x: Tracked) -> Value:
-        window = x.in_window(self.b.plain, x.labelled(AxisPool()).layout)
+        window = x.in_window(self.b.plain)
         return self.b.arrange(self.take(window, x.value), self.slots.layout_for(window.layout))
 
     def rebuild(self, op: Op, operands: list[Tracked], x: Tracked) -> Value:

@@ -1,5 +1,8 @@
 """Follows a few axes, such as the tokens and the experts, from one tensor of an op to its others.
 
+An op that they can be followed through treats each of their indices by itself, or sums over them.
+So it can be built again for some of the indices.
+
 Unlike a `Layout`, this says nothing of a tensor's other axes. So a walk may come to a tensor by any
 route, and gives it the same description.
 """
@@ -10,31 +13,71 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from stablehlo_passes.analysis.axes import (
-    Axes,
-    Axis,
-    AxisPool,
-    AxisWasSplit,
-    Labelled,
-    Layout,
-    kept_dims,
-    size_of,
+from stablehlo_passes.analysis.axes import Axes, Axis, AxisPool, Labelled, Layout, size_of
+from stablehlo_passes.analysis.labels import OpLabels, labels_of, mixed_dims
+from stablehlo_passes.ir import Builder, Op, TensorType, Value, traits
+from stablehlo_passes.ir.builder import spaced
+from stablehlo_passes.ir.ops import (
+    Dims,
+    Dot,
+    Elementwise,
+    Iota,
+    Pad,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
 )
-from stablehlo_passes.analysis.labels import labels_of
-from stablehlo_passes.ir import Builder, Op, Value, traits
-from stablehlo_passes.ir.ops import Dims, Elementwise, Pad, Reshape, Slice
+from stablehlo_passes.ir.types import with_entry
 
-_FOLLOWED = traits.VIEWS | traits.SLICING | {"concatenate", "dot_general", "pad", "reduce"}
+_FIT_FOR_SLOTS = traits.VIEWS | traits.SLICING | {"concatenate", "dot_general", "pad", "reduce"}
 
 
 class Place(NamedTuple):
-    """An axis lies in dimension `dim`, after `outer` indices of other axes."""
+    """An axis lies in dimension `dim`, after `outer` indices of other axes.
+
+    As in a pad, `low` and `high` count the indices that the tensor has before and after those of
+    the axis. The axis is then a *window*. They are negative where a slice has dropped some.
+    """
 
     axis: Axis
     dim: int
     outer: int = 1
-    start: int | None = None
-    """Set if the axis is only a window of the dimension, as before a slice: where it starts."""
+    low: int = 0
+    high: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.low + self.axis.size + self.high
+
+    @property
+    def is_window(self) -> bool:
+        return bool(self.low or self.high)
+
+    def reshaped(self, old: Dims, new: Dims, split: bool = False) -> "Place | None":
+        """None if the reshape cuts through the axis. With `split`, that raises `AxisWasSplit`."""
+        major = math.prod(old[: self.dim]) * self.outer
+        for dim, size in enumerate(new if all(new) else ()):
+            outer, left = divmod(major, math.prod(new[:dim]))
+            if not outer or left or size % outer:
+                continue
+            if (room := size // outer) % self.size == 0:
+                return self._replace(dim=dim, outer=outer)
+            if split and room > 1 and self.size % room == 0 and not self.is_window:
+                self.axis.split(room)
+        return None
+
+    def shifted(self, op: Pad | Slice, is_forward: bool) -> "Place | None":
+        """From the op's operand to its result, or back. It must have its dimension to itself."""
+        dim, sign = self.dim, 1 if is_forward else -1
+        if isinstance(op, Pad):
+            low, high, is_dense = op.low[dim], op.high[dim], not op.interior[dim]
+        else:
+            low, high = -op.starts[dim], op.limits[dim] - op.operand.shape[dim]
+            is_dense = op.strides[dim] == 1
+        moved = self._replace(low=self.low + sign * low, high=self.high + sign * high)
+        is_alone = self.size == (op.operand if is_forward else op.result).shape[dim]
+        return moved if is_dense and is_alone and moved.size > 0 else None
 
 
 @dataclass(frozen=True)
@@ -42,7 +85,11 @@ class Tracked:
     """A tensor, and where it has the followed axes. It is the same all along any that it lacks."""
 
     value: Value
-    places: frozenset[Place]
+    places: frozenset[Place] = frozenset()
+
+    @staticmethod
+    def at(value: Value, *places: Place) -> "Tracked":
+        return Tracked(value, frozenset(places))
 
     @staticmethod
     def of(x: Labelled, axes: Collection[Axis]) -> "Tracked":
@@ -52,7 +99,7 @@ class Tracked:
             for index, axis in enumerate(held)
             if axis in axes and axis.size > 1
         )
-        return Tracked(x.value, frozenset(places))
+        return Tracked.at(x.value, *places)
 
     @cached_property
     def axes(self) -> Axes:
@@ -62,8 +109,8 @@ class Tracked:
     def rest(self) -> Dims:
         """The shape that remains for one index of each followed axis."""
         shape = list(self.value.shape)
-        for axis, dim, _, start in self.places:
-            shape[dim] = shape[dim] // axis.size if start is None else 1
+        for place in self.places:
+            shape[place.dim] //= place.size
         return tuple(shape)
 
     @property
@@ -72,13 +119,30 @@ class Tracked:
 
     @property
     def has_window(self) -> bool:
-        return any(place.start is not None for place in self.places)
+        return any(place.is_window for place in self.places)
 
     def has(self, axes: Collection[Axis]) -> bool:
         return set(self.axes).issuperset(axes)
 
     def only(self, axes: Collection[Axis]) -> "Tracked":
         return Tracked(self.value, frozenset(x for x in self.places if x.axis in axes))
+
+    def place(self, axis: Axis) -> Place:
+        return next(place for place in self.places if place.axis is axis)
+
+    def resized(self, axis: Axis, count: int) -> TensorType:
+        """Its type with that many indices of the axis, if it has the axis."""
+        if axis not in self.axes:
+            return self.value.type
+        place, shape = self.place(axis), self.value.shape
+        size = shape[place.dim] // place.size * count
+        return self.value.type.with_shape(with_entry(shape, place.dim, size))
+
+    def unfolded(self, axis: Axis, count: int) -> Dims:
+        """The shape of `resized`, in which the axis has the dimension `dim + 1` to itself."""
+        place, shape = self.place(axis), self.value.shape
+        inner = shape[place.dim] // place.size // place.outer
+        return (*shape[: place.dim], place.outer, count, inner, *shape[place.dim + 1 :])
 
     def after_splits(self) -> "Tracked":
         """With the parts of any axis that a reshape has split since. It must have no window."""
@@ -88,59 +152,103 @@ class Tracked:
             for parts in [place.axis.leaves()]
             for index, part in enumerate(parts)
         )
-        return Tracked(self.value, frozenset(places))
+        return Tracked.at(self.value, *places)
 
-    def in_window(self, b: Builder, layout: Layout) -> Labelled:
-        """The part of the tensor that the layout describes."""
-        starts, limits = [0] * self.value.rank, list(self.value.shape)
-        for axis, dim, _, start in self.places:
-            if start is not None:
-                starts[dim], limits[dim] = start, start + axis.size
-        return Labelled(b.slice(self.value, starts, limits), layout)
+    def in_window(self, b: Builder, layout: Layout | None = None) -> Labelled:
+        """Without the indices before and after a window. The layout is one from `labelled`."""
+        kept = {x.dim: spaced(x.low, x.axis.size, 1) for x in self.places if x.is_window}
+        return Labelled(b.slice_along(self.value, kept), layout or self.labelled().layout)
 
-    def labelled(self, pool: AxisPool, labels: Sequence[Hashable] | None = None) -> Labelled:
+    def labelled(
+        self, pool: AxisPool | None = None, labels: Sequence[Hashable] | None = None
+    ) -> Labelled:
         """The other axes come from the pool, named after the `labels` of their dimensions.
 
         A dimension with a window gets that axis alone, so its value must be `in_window`.
         """
-        layout = []
+        layout, pool = [], pool or AxisPool()
         for dim, label in enumerate(labels or range(self.value.rank)):
             held: Axes = ()
             size = self.value.shape[dim]
-            for axis, _, outer, start in sorted(
-                (x for x in self.places if x.dim == dim), key=lambda x: x.outer
-            ):
-                held += (*pool.get((label, len(held)), outer // size_of(held)), axis)
-                size = size if start is None else axis.size
+            for place in sorted((x for x in self.places if x.dim == dim), key=lambda x: x.outer):
+                held += (*pool.get((label, len(held)), place.outer // size_of(held)), place.axis)
+                size -= place.low + place.high
             layout.append(held + pool.get((label, len(held)), size // size_of(held)))
         return Labelled(self.value, tuple(layout))
 
 
-def across(op: Op, x: Tracked, split: bool = False) -> list[Tracked] | None:
-    """The op's operands and then its result, given one of them.
+@dataclass(frozen=True)
+class Step:
+    """An op, and where each of its tensors has the followed axes."""
 
-    None if the op is not known, or moves data along a followed axis. A reshape that cuts through
-    one gives None too, or with `split` raises `AxisWasSplit`.
+    op: Op
+    operands: tuple[Tracked, ...]
+    results: tuple[Tracked, ...]
+
+    @property
+    def result(self) -> Tracked:
+        return self.results[0]
+
+    @property
+    def tensors(self) -> list[Tracked]:
+        return [*self.operands, *self.results]
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether it is a matmul or a reduction over all the followed axes."""
+        return not self.result.places and any(x.places for x in self.operands)
+
+
+def follow(op: Op, x: Tracked, split: bool = False, labels: OpLabels | None = None) -> Step | None:
+    """From one of the op's tensors. None if the op is not known, or moves data along an axis.
+
+    `split` is as in `Place.reshaped`. `labels` stand in for `labels_of(op)`.
     """
-    is_known = isinstance(op, Elementwise) or op.short_name in _FOLLOWED or op.is_marker
+    values, count = [*op.operands, *op.results], len(op.operands)
+    if not (labels := labels or labels_of(op)) and not isinstance(op, Reshape):
+        return None
+    found: list[list[Place]] = [[] for _ in values]
+    for place in x.places:
+        places = _places(op, values, values.index(x.value), place, split, labels)
+        if not places or not (places[-1] or isinstance(op, Dot | Reduce)):
+            return None
+        for own, each in zip(found, places, strict=True):
+            own += [each] if each else []
+    tensors = tuple(Tracked.at(value, *own) for value, own in zip(values, found, strict=True))
+    is_consistent = all(y == x for y in tensors if y.value is x.value)
+    return Step(op, tensors[:count], tensors[count:]) if is_consistent else None
+
+
+def _places(
+    op: Op, values: list[Value], position: int, place: Place, split: bool, labels: OpLabels | None
+) -> list[Place | None] | None:
+    """The place of one axis in each of the op's values, given that in the one at `position`."""
+    if labels is None:  # A reshape keeps the number of indices that are major to each axis.
+        other = place.reshaped(values[position].shape, values[1 - position].shape, split)
+    elif isinstance(op, Pad | Slice) and place.dim in (mixed_dims(op) or ()):
+        other = place.shifted(op, is_forward=position == 0)
+    else:
+        each = labels[0] + labels[1]
+        label = each[position][place.dim]
+        # A dimension along which the op moves data has a label of its own in each tensor.
+        is_mixed = type(label) is object or (isinstance(op, Iota) and op.dim == place.dim)
+        # A scatter's target and updates must both have the axis, though its indices need not.
+        if is_mixed or (isinstance(op, Scatter) and label not in each[2]):
+            return None
+        return [place._replace(dim=own.index(label)) if label in own else None for own in each]
+    operand, result = (other, place) if position else (place, other)
+    return [operand, *[None] * (len(values) - 2), result] if other else None
+
+
+def across(op: Op, x: Tracked, split: bool = False) -> list[Tracked] | None:
+    """The op's operands and then its result, if `InSlots` can rebuild it or take it as a sum."""
+    is_known = isinstance(op, Elementwise) or op.short_name in _FIT_FOR_SLOTS or op.is_marker
     if not is_known or len(op.results) != 1 or not op.is_static or not op.result.type.size:
         return None
-    tensors = [*op.operands, op.result]
-    position = tensors.index(x.value)
-    if isinstance(op, Reshape):
-        return _across_reshape(op, x, split)
-    if (labels := labels_of(op)) is None:
+    if not (step := follow(op, x, split)) or not all(map(_has_whole_axes, step.tensors)):
         return None
-    each = labels[0] + labels[1]
-    # A dimension along which the op moves data has a label of its own in each tensor.
-    if any(type(each[position][place.dim]) is object for place in x.places):
-        return _across_window(op, x) if isinstance(op, Pad | Slice) else None
-    named = [(each[position][place.dim], place) for place in x.places]
-    found = [
-        Tracked(y, frozenset(p._replace(dim=own.index(n)) for n, p in named if n in own))
-        for y, own in zip(tensors, each, strict=True)
-    ]
-    return found if all(y == x for y in found if y.value is x.value) else None
+    moves_window = isinstance(op, Pad | Slice) and step.operands[0].places != step.result.places
+    return None if moves_window and len(mixed_dims(op) or ()) > 1 else step.tensors
 
 
 def sources(x: Tracked, split: bool = False) -> list[Tracked] | None:
@@ -149,50 +257,10 @@ def sources(x: Tracked, split: bool = False) -> list[Tracked] | None:
     return found and found[:-1]
 
 
-def _across_reshape(op: Reshape, x: Tracked, split: bool) -> list[Tracked] | None:
-    """A reshape keeps the number of indices that are major to each axis."""
-    is_forward = x.value is op.operand
-    other, places = op.result if is_forward else op.operand, []
-    for place in x.places:
-        if place.start is not None:
-            kept = kept_dims(op).items()
-            moves = dict(kept) if is_forward else {new: old for old, new in kept}
-            if place.dim not in moves:
-                return None
-            places.append(place._replace(dim=moves[place.dim]))
-            continue
-        axis, major = place.axis, math.prod(x.value.shape[: place.dim]) * place.outer
-        dim = next(d for d in range(other.rank) if math.prod(other.shape[: d + 1]) > major)
-        outer, left = divmod(major, math.prod(other.shape[:dim]))
-        if left or other.shape[dim] % outer:
-            return None
-        if (room := other.shape[dim] // outer) % axis.size:
-            if split and axis.size % room == 0:
-                axis.parts = (Axis(room, axis.origin), Axis(axis.size // room, axis.origin))
-                raise AxisWasSplit
-            return None
-        places.append(Place(axis, dim, outer))
-    return [x, Tracked(other, frozenset(places))][:: 1 if is_forward else -1]
-
-
-def _across_window(op: Pad | Slice, x: Tracked) -> list[Tracked] | None:
-    """For an op that changes one dimension, and keeps the whole of the axis there."""
-    sizes = zip(op.operand.shape, op.result.shape, strict=True)
-    changed = [dim for dim, (old, new) in enumerate(sizes) if old != new]
-    places = [place for place in x.places if [place.dim] == changed]
-    if len(places) != 1 or x.rest[changed[0]] > 1:
-        return None
-    [place] = places
-    if any(each.start is not None for each in x.places - {place}):  # One window is enough.
-        return None
-    shifts = list(op.low) if isinstance(op, Pad) else [-start for start in op.starts]
-    is_spread = any(op.interior) if isinstance(op, Pad) else max(op.strides) > 1
-    is_forward, shift = x.value is op.operand, shifts.pop(place.dim)
-    other = op.result if is_forward else op.operand
-    start = (place.start or 0) + (shift if is_forward else -shift)
-    spare = other.shape[place.dim] - place.axis.size
-    if is_spread or any(shifts) or not 0 <= start <= spare:
-        return None
-    moved = Tracked(other, x.places - {place} | {place._replace(start=start if spare else None)})
-    operand, result = (x, moved) if is_forward else (moved, x)
-    return [operand, *(Tracked(fill, frozenset()) for fill in op.operands[1:]), result]
+def _has_whole_axes(x: Tracked) -> bool:
+    """Whether it lacks no index, and has at most one window, in a dimension of its own."""
+    windows = [place for place in x.places if place.is_window]
+    return len(windows) < 2 and all(
+        min(place.low, place.high) >= 0 and place.size == x.value.shape[place.dim]
+        for place in windows
+    )

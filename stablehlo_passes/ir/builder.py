@@ -14,7 +14,7 @@ from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.effects import OWN_REGION
 from stablehlo_passes.ir.graph import Block, Module, Op, Value
 from stablehlo_passes.ir.ops import ConvDims, DotDims, Function, Window, precision_config
-from stablehlo_passes.ir.types import BOOL, I32, Array, DType, TensorType
+from stablehlo_passes.ir.types import BOOL, I32, Array, DType, TensorType, with_entry
 
 BodyBuilder = Callable[..., Sequence[Value]]
 """Called with a block's arguments while the builder inserts into it; gives what it returns."""
@@ -252,6 +252,15 @@ class Builder:
         """`x`, with `part` written over it from those indices on."""
         return self._emit("dynamic_update_slice", [x, part, *self._indices(starts)], x.type)
 
+    def part_at(self, x: Value, dim: int, start: Value, count: int) -> Value:
+        """A `dynamic_slice` of one dimension."""
+        starts = with_entry([self.scalar(0, start.dtype)] * x.rank, dim, start)
+        return self.dynamic_slice(x, starts, with_entry(x.shape, dim, count))
+
+    def update_at(self, x: Value, part: Value, dim: int, start: Value) -> Value:
+        """The mirror of `part_at`."""
+        return self.update(x, part, with_entry([self.scalar(0, start.dtype)] * x.rank, dim, start))
+
     def take(self, x: Value, indices: Value, dim: int) -> Value:
         """Indexes one dimension. Those before it are batch dimensions, in both tensors."""
         batch, rest = list(range(dim)), x.shape[dim + 1 :]
@@ -445,7 +454,7 @@ class Builder:
 
     def counted_loop(
         self,
-        turns: int,
+        turns: Value | int,
         initial: Sequence[Value],
         body: BodyBuilder,
         attrs: Mapping[str, Any] | None = None,

@@ -1,15 +1,16 @@
 """Tensor types, with NumPy dtypes as their element types."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir as mlir
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
@@ -79,6 +80,10 @@ def largest_divisor(number: int, limit: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
+
+
+def with_entry(entries: Sequence[T], dim: int, entry: T) -> tuple[T, ...]:
+    return (*entries[:dim], entry, *entries[dim + 1 :])
 
 
 def long_axes(shape: Iterable[int]) -> list[int]:

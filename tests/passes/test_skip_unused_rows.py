@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 import stablehlo_passes as shp
 from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.io import reading
+from stablehlo_passes.passes.skip_unused_rows import sweeps
+from stablehlo_passes.passes.skip_unused_rows.accesses import accesses_of
 from stablehlo_passes.passes.skip_unused_rows.pass_ import SkipUnusedRows
 from tests.passes.less_work import messages, multiplications, on_a_mesh, rewritten, sharded_report
 from tests.support import lower, normal, random_variables
@@ -98,6 +102,41 @@ def test_a_start_that_is_computed_after_the_matmul():
 )
 def test_rows_that_are_needed_stay(function):
     assert not rewritten(PASS, function, X, W).report.rewrites(PASS)
+
+
+def test_a_sum_over_padded_rows_is_not_zero_in_the_others():
+    def function(x, w):
+        y = jnp.pad(x, ((0, 0), (0, 40), (0, 0))) @ w
+        return (y + y.sum(1, keepdims=True)) @ w
+
+    assert rewritten(PASS, function, X, W).report.rewrites(PASS)
+
+
+def test_the_mean_of_an_empty_segment_stays_a_nan():
+    def function(x, w, index):
+        sums, counts = (jax.ops.segment_sum(y, index, 64) for y in (x, x * x))
+        return (sums / counts) @ w
+
+    rewritten(PASS, function, X[0], W, np.arange(T, dtype=np.int32))
+
+
+@pytest.mark.parametrize("row", [lambda n: 0, lambda n: n], ids=["the same row", "other rows"])
+def test_the_work_grows_linearly_with_the_number_of_heads(row, monkeypatch):
+    def looks_at_ops(heads):
+        def function(x, w):
+            found = []
+            for n in range(heads):
+                x = jnp.tanh(x)
+                found.append((x @ w)[row(n)])
+            return x, found
+
+        monkeypatch.setattr(sweeps, "accesses_of", spy := Mock(wraps=accesses_of))
+        text = lower(function, np.ones((128, D), "float32"), W)
+        assert len(shp.rewrite(text, PASS).report.rewrites(PASS)) == heads
+        return spy.call_count
+
+    monkeypatch.setattr(sweeps, "_DEEPEST_PROOF", 8)  # So that a short model is longer than that.
+    assert looks_at_ops(80) < 2.3 * looks_at_ops(40)
 
 
 def test_it_goes_back_to_the_last_layer_s_keys_and_values():

@@ -1,6 +1,7 @@
 """A loop over chunks of rows."""
 
-from stablehlo_passes.analysis.rows import Part, RowPlan, Rows
+from stablehlo_passes.analysis.rows import RowPlan
+from stablehlo_passes.analysis.tracking import Tracked
 from stablehlo_passes.backends.chunks.parts import PartBuilder, Window
 from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.effects import OWN_REGION
@@ -16,19 +17,18 @@ def in_chunks(b: Builder, plan: RowPlan, size: int) -> list[Value]:
 
     Tensors enter and leave the loop with all the plan's rows, in a dimension of their own.
     """
-    wholes = {part: _spread(b, part, plan.total) for part in plan.inputs}
+    axis, wholes = plan.axis, {x: _spread(b, x) if x.places else x.value for x in plan.inputs}
 
     def chunk(window: Window) -> list[Value]:
         inputs = dict(wholes)
-        for part, x in wholes.items():
-            if rows := part.rows:
-                shape = part.value.shape
-                taken = b.dynamic_slice(x, _starts(x, rows, window), rows.split(shape, size))
-                inputs[part] = b.reshape(taken, rows.resized(shape, size))
+        for x, whole in wholes.items():
+            if x.places:
+                taken = b.part_at(whole, x.place(axis).dim + 1, window.first, size)
+                inputs[x] = b.reshape(taken, x.resized(axis, size).shape)
         results = PartBuilder(b, plan, size, window).build(inputs)
         return [
-            b.reshape(x, rows.split(whole.shape, size)) if rows else x
-            for x, (whole, rows) in zip(results, plan.outputs, strict=True)
+            b.reshape(part, x.unfolded(axis, size)) if x.places else part
+            for part, x in zip(results, plan.outputs, strict=True)
         ]
 
     def next_chunk(first_new: Value, *carried: Value) -> list[Value]:
@@ -36,18 +36,17 @@ def in_chunks(b: Builder, plan: RowPlan, size: int) -> list[Value]:
         if plan.total % size:
             window = Window(b.elementwise("minimum", first_new, plan.total - size), first_new)
         updated = [
-            b.update(old, new, _starts(old, rows, window))
-            if rows
+            b.update_at(old, new, x.place(axis).dim + 1, window.first)
+            if x.places
             else b.elementwise("add", new, old)
-            for old, new, (_, rows) in zip(carried, chunk(window), plan.outputs, strict=True)
+            for old, new, x in zip(carried, chunk(window), plan.outputs, strict=True)
         ]
         return [b.elementwise("add", first_new, size), *updated]
 
     # The first chunk starts the sums, which saves filling them with zeros and reading those.
     pairs = zip(chunk(Window(b.scalar(0, I32), None)), plan.outputs, strict=True)
     first = [
-        b.pad_to(x, rows.split(whole.shape, plan.total)) if rows else x
-        for x, (whole, rows) in pairs
+        b.pad_to(part, x.unfolded(axis, plan.total)) if x.places else part for part, x in pairs
     ]
     _, *carried = b.while_loop(
         [b.scalar(size, I32), *first],
@@ -58,24 +57,15 @@ def in_chunks(b: Builder, plan: RowPlan, size: int) -> list[Value]:
     return [_finished(b, x, part) for x, part in zip(carried, plan.outputs, strict=True)]
 
 
-def _spread(b: Builder, part: Part, total: int) -> Value:
-    whole, rows = part
-    if rows is None:
-        return whole
-    split = b.reshape(whole, rows.split(whole.shape, rows.count))
-    low, high = [0] * split.rank, [0] * split.rank
-    low[rows.dim + 1], high[rows.dim + 1] = rows.start, total - rows.stop
-    return b.pad(split, low, high)
+def _spread(b: Builder, x: Tracked) -> Value:
+    [rows] = x.places
+    unfolded = b.reshape(x.value, x.unfolded(rows.axis, rows.size))
+    return b.pad_along(unfolded, {rows.dim + 1: (-rows.low, -rows.high, 0)})
 
 
-def _finished(b: Builder, carried: Value, part: Part) -> Value:
-    whole, rows = part
-    if rows is None:
-        return b.convert(carried, whole.dtype)
-    starts, limits = [0] * carried.rank, list(carried.shape)
-    starts[rows.dim + 1], limits[rows.dim + 1] = rows.start, rows.stop
-    return b.reshape(b.slice(carried, starts, limits), whole.shape)
-
-
-def _starts(x: Value, rows: Rows, window: Window) -> list[Value | int]:
-    return [window.first if dim == rows.dim + 1 else 0 for dim in range(x.rank)]
+def _finished(b: Builder, carried: Value, x: Tracked) -> Value:
+    if not x.places:
+        return b.convert(carried, x.value.dtype)
+    [rows] = x.places
+    kept = range(-rows.low, rows.axis.size + rows.high)
+    return b.reshape(b.slice_along(carried, {rows.dim + 1: kept}), x.value.shape)

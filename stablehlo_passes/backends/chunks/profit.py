@@ -1,7 +1,7 @@
 """Where chunks pay: they save a tenth of the peak of memory, and cost under 2% of the time."""
 
 from stablehlo_passes.analysis.cost import total
-from stablehlo_passes.analysis.rows import Part, RowPlan
+from stablehlo_passes.analysis.tracking import Tracked
 from stablehlo_passes.backends.chunks.splitting import Splitting
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Cause, Declined, Reason
@@ -36,12 +36,12 @@ def _lack_of_saving(splitting: Splitting) -> str | None:
     logits, plan, chunks = splitting.logits, splitting.plan, splitting.chunks
     share, product = 1 / shard_count(splitting.axes), logits.product
     whole = share * product.result.type.nbytes
-    sums = [x for x, rows in plan.outputs if rows is None]
+    sums = [x.value for x in plan.outputs if not x.places]
     # The sum of the chunks' gradients is in f32, where the whole one may have been narrower.
     widened = sum(_bytes_in_f32(x) - x.type.nbytes for x in sums)
-    copied = share * sum(x.value.type.nbytes for x in plan.inputs if _is_copied(x, plan, logits))
+    copied = share * sum(x.value.type.nbytes for x in plan.inputs if _is_copied(x, logits))
     # A chunk's results exist beside the whole ones, to which they are then added or written.
-    by_rows = share * sum(x.type.nbytes for x, rows in plan.outputs if rows)
+    by_rows = share * sum(x.value.type.nbytes for x in plan.outputs if x.places)
     results = sum(map(_bytes_in_f32, sums)) + by_rows / chunks
     saved = whole * (1 - 1 / chunks) - results - widened - copied
     if saved <= 0:
@@ -58,16 +58,15 @@ def _bytes_in_f32(value: Value) -> int:
     return max(value.type.nbytes, 4 * value.type.size)
 
 
-def _is_copied(part: Part, plan: RowPlan, logits: Logits) -> bool:
+def _is_copied(x: Tracked, logits: Logits) -> bool:
     """Whether the loop needs a large operand in a buffer that XLA would have done without.
 
     One that lacks some rows is padded. One that ordinary ops make would have been fused away.
     """
-    value, rows = part
-    if rows is None or value in logits.product.operands:
+    if not x.places or x.value in logits.product.operands:
         return False
-    op = source_of(value, ("reshape",)).producer
-    return rows.count < plan.total or (op is not None and not _stored_bytes(op))
+    op = source_of(x.value, ("reshape",)).producer
+    return x.has_window or (op is not None and not _stored_bytes(op))
 
 
 def _stored_bytes(op: Op) -> int:

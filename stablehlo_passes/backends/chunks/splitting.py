@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.axes import AxisPool
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.rows import Part, RowPlan, Rows, plan_rows
+from stablehlo_passes.analysis.rows import RowPlan, plan_rows
 from stablehlo_passes.analysis.shardings import Shardings
+from stablehlo_passes.analysis.tracking import Place, Tracked
 from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.backends.chunks.parts import PartBuilder
 from stablehlo_passes.composites.cross_entropy import Logits
@@ -41,10 +43,8 @@ class Splitting:
         size = logits.product.result.shape[dim]
         plans = _plans(logits, [rows for rows in _candidates(logits, [dim]) if rows.outer == 1])
         for plan in plans:
-            parts = (part for step in plan.steps for part in step.results)
-            is_whole = all(
-                x.rows.count == plan.total and x.rows.outer == 1 for x in parts if x.rows
-            )
+            places = (rows for step in plan.steps for x in step.results for rows in x.places)
+            is_whole = all(rows.outer == 1 and not rows.is_window for rows in places)
             if is_whole and plan.total % shard_count(axes) == 0:
                 return Splitting(logits, plan, chunks, mesh, axes)
         raise Declined(f"its {size} sharded rows are shifted, or are not evenly divided")
@@ -57,7 +57,7 @@ class Splitting:
         plan, count = self.plan, shard_count(self.axes)
         results = [
             (x.value.type, self._dims(x))
-            if x.rows
+            if x.places
             else (x.value.type.with_shape((count, *x.value.shape)), (self.axes, *self._dims(x)))
             for x in plan.outputs
         ]
@@ -72,11 +72,11 @@ class Splitting:
             is_open=True,
         )
         pairs = zip(values, plan.outputs, strict=True)
-        return [x if part.rows else b.reduce("add", x, [0]) for x, part in pairs]
+        return [x if part.places else b.reduce("add", x, [0]) for x, part in pairs]
 
-    def _dims(self, part: Part) -> sharding.Dims:
-        along = part.rows.dim if part.rows else None
-        return tuple(self.axes if dim == along else () for dim in range(part.value.rank))
+    def _dims(self, part: Tracked) -> sharding.Dims:
+        along = {rows.dim for rows in part.places}
+        return tuple(self.axes if dim in along else () for dim in range(part.value.rank))
 
     def _on_shard(self, b: Builder, shards: Sequence[Value]) -> list[Value]:
         """Builds the ops whole, only to plan them and to build them again in chunks."""
@@ -88,7 +88,7 @@ class Splitting:
         best = _best_plan(_plans(local, _candidates(local, local.token_dims)), self.chunks)
         results = in_chunks(b, best, chunk_size(best.total, self.chunks))
         pairs = zip(results, plan.outputs, strict=True)
-        return [x if part.rows else b.reshape(x, (1, *x.shape)) for x, part in pairs]
+        return [x if part.places else b.reshape(x, (1, *x.shape)) for x, part in pairs]
 
 
 def sharded_tokens(
@@ -112,7 +112,11 @@ def sharded_tokens(
 
 
 def _slices_shards(plan: RowPlan, shardings: Shardings) -> bool:
-    return any(rows and shardings.splits(x, [rows.dim]) for x, rows in plan.inputs + plan.outputs)
+    return any(
+        shardings.splits(x.value, [rows.dim])
+        for x in plan.inputs + plan.outputs
+        for rows in x.places
+    )
 
 
 def _best_plan(plans: Sequence[RowPlan], chunks: int) -> RowPlan:
@@ -125,7 +129,7 @@ def _best_plan(plans: Sequence[RowPlan], chunks: int) -> RowPlan:
     return min(plans, key=cost)
 
 
-def _plans(logits: Logits, candidates: Iterable[Rows]) -> list[RowPlan]:
+def _plans(logits: Logits, candidates: Iterable[Place]) -> list[RowPlan]:
     plans, reasons, constants = [], [], ConstantValues()
     for rows in candidates:
         try:
@@ -137,15 +141,15 @@ def _plans(logits: Logits, candidates: Iterable[Rows]) -> list[RowPlan]:
     return plans
 
 
-def _candidates(logits: Logits, dims: Sequence[int]) -> Iterator[Rows]:
+def _candidates(logits: Logits, dims: Sequence[int]) -> Iterator[Place]:
     """Each of those dimensions, and the parts into which a later reshape splits it."""
-    whole = logits.product.result.type
+    whole, pool = logits.product.result.type, AxisPool()
     reshaped = (op.result.type for op in logits.ops if isinstance(op, Reshape))
     shapes = [whole.shape, *(each.shape for each in reshaped if each.size == whole.size)]
     found = (
-        Rows(dim, 0, size).reshaped(shape, whole.shape)
+        Place(axis, dim).reshaped(shape, whole.shape)
         for shape in shapes
         for dim, size in enumerate(shape)
-        if size > 1
+        for axis in pool.get("tokens", size)
     )
     return (rows for rows in dict.fromkeys(found) if rows and rows.dim in dims)

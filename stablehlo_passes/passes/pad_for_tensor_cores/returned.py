@@ -12,8 +12,10 @@ that read it, run in a loop that fills the caller's buffer a piece at a time:
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from stablehlo_passes.analysis.axes import Axis
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.rows import RowPlan, Rows, plan_rows
+from stablehlo_passes.analysis.rows import RowPlan, plan_rows
+from stablehlo_passes.analysis.tracking import Place
 from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.target import Target
@@ -104,8 +106,9 @@ def _pieces(product: Op, dim: int, size: int) -> Pieces | None:
     outputs = [x for op in ops for x in op.results if not inside.issuperset(x.users)]
     if large.isdisjoint(outputs) or walls.reasons(tail):
         return None
+    rows = Place(Axis(product.result.shape[dim], "rows"), dim)
     try:
-        plan = plan_rows(ops, Rows(dim, 0, product.result.shape[dim]), outputs, ConstantValues())
+        plan = plan_rows(ops, rows, outputs, ConstantValues())
     except Declined:
         return None
     if any(step.is_sum for step in plan.steps):  # In pieces it would be rounded differently.

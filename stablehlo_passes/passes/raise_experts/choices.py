@@ -134,7 +134,7 @@ class Choices:
         array = self.constants.array(x.value) if is_integer(x.value.dtype) else None
         if dim is None or array is None or not counts(array, dim):
             return None
-        return next(place.start or 0 for place in x.places if place.dim == dim)
+        return next(place.low for place in x.places if place.dim == dim)
 
     def _dim(self, x: Tracked) -> int | None:
         """The dimension that holds the experts in their order, and nothing else."""

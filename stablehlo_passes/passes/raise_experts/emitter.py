@@ -49,7 +49,7 @@ class Emitter(InSlots):
         if end.kind == "sum":
             return self._sum(end.op, end.tensors)
         [x] = end.tensors
-        whole = x.labelled(AxisPool())
+        whole = x.labelled()
         picked = self.labelled(x, whole.layout)
         if end.kind == "zeros":
             return self._add_up(_Step.giving(picked), whole)

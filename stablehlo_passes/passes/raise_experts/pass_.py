@@ -9,7 +9,7 @@ fixed capacity become gathers and scatters, which drop the same tokens.
 from dataclasses import dataclass
 from itertools import chain
 
-from stablehlo_passes.analysis.axes import Axis, AxisPool, size_of
+from stablehlo_passes.analysis.axes import Axis, size_of
 from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.analysis.tracking import Tracked
 from stablehlo_passes.composites import ragged_product
@@ -121,7 +121,7 @@ def _placement(mixture: Mixture, context: PassContext) -> Placement:
         return Placement()
 
     def sharding_of(x: Tracked) -> dict[Axis, tuple[MeshAxis, ...]]:
-        found = sharded_axes(x.labelled(AxisPool()), context.shardings, "the tokens and experts")
+        found = sharded_axes(x.labelled(), context.shardings, "the tokens and experts")
         return {axis: over for axis, over in found.items() if axis in mixture.axes}
 
     matmuls = mixture.matmuls.items()

@@ -7,7 +7,7 @@ program did. So no choice needs care for repeated indices, or for those that are
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from stablehlo_passes.analysis.axes import Axes, Axis, AxisPool, Labelled, size_of, without
+from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, size_of, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.slots import Slots, unravelled
 from stablehlo_passes.ir import Builder
@@ -48,10 +48,7 @@ def route(builder: Builder, mixture: Mixture, placement: Placement) -> Routing:
         for axes in (tokens, experts)
     )
     numbers = {level.axes: outer.positions(level.axes) for level in mixture.levels}
-    tensors = {
-        choice: choice.x.in_window(builder, choice.x.labelled(AxisPool()).layout)
-        for choice in mixture.choices
-    }
+    tensors = {choice: choice.x.in_window(builder) for choice in mixture.choices}
 
     def mask_of(b: LabelledBuilder, level: Level, local: Mapping[Labelled, Labelled]) -> Labelled:
         own = local[numbers[level.axes]]

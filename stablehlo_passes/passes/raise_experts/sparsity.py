@@ -132,9 +132,9 @@ class Sparsity:
         for numbers, index in (operands, operands[::-1]):
             array = self._constants.array(numbers.value)
             if array is not None and (found := self.background(index)):
-                for axis, dim, _, start in numbers.places:
-                    if start is not None:
-                        array = array[(*[slice(None)] * dim, slice(start, start + axis.size))]
+                for place in filter(lambda place: place.is_window, numbers.places):
+                    window = slice(place.low, place.low + place.axis.size)
+                    array = array[(*[slice(None)] * place.dim, window)]
                 if not (compact(array) == found.value).any():
                     return Background(np.asarray(False), found.choices)
         return None

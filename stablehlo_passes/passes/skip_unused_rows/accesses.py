@@ -1,37 +1,34 @@
 """The ops that take some rows from a tensor, and those that put some rows among zeros."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import accumulate
-from typing import NamedTuple
 
-from stablehlo_passes.analysis.axes import Labelled, Layout, size_of
+from stablehlo_passes.analysis.axes import Axis, Labelled, Layout, common, size_of
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.lookups import Lookup, lookup_of, unclamped_indices
-from stablehlo_passes.analysis.rows import Rows
+from stablehlo_passes.analysis.tracking import Place, Step, Tracked
 from stablehlo_passes.ir import Builder, Op, Value, traits
 from stablehlo_passes.ir.ops import Broadcast, Gather, Pad, Scatter, Slice
-from stablehlo_passes.ir.types import has_zero
+from stablehlo_passes.ir.types import has_zero, with_entry
 from stablehlo_passes.ir.walks import source_of
-from stablehlo_passes.passes.skip_unused_rows.selections import (
-    IndexAxis,
-    Picks,
-    Place,
-    Selection,
-    Window,
-    with_entry,
-)
+from stablehlo_passes.passes.skip_unused_rows.selections import Picks, Selection, Window
 
 TAKING = traits.SLICING | {"gather"}
 PUTTING = traits.JOINING | {"scatter"}
 
+_axis = cache(Axis)
+"""Accesses to the same rows must have the same axes. None of these is ever split."""
 
-class Access(NamedTuple):
+
+@dataclass(frozen=True)
+class Access(Step):
     """One axis along which an op takes or puts rows. It may also do so along others."""
 
-    op: Op
-    place: Place
+    whole: Tracked
+    """The only one of the op's tensors that has the axis."""
     selection: Selection
     build: Callable[[Builder, Value, Selection], Value]
     """Does the op's job on a tensor that has only the rows of a selection which holds its own.
@@ -40,24 +37,29 @@ class Access(NamedTuple):
     """
 
     @property
-    def whole(self) -> Value:
-        return self.op.operand if self.op.short_name in TAKING else self.op.result
+    def is_taking(self) -> bool:
+        return self.op.short_name in TAKING
 
 
 def accesses_of(op: Op, constants: ConstantValues) -> list[Access]:
     """The one that skips the most first."""
-    if not op.is_static or not all(x.type.size for x in (*op.operands, *op.results)):
+    if op.short_name not in TAKING | PUTTING or not op.is_static:
         return []
-    if isinstance(op, Gather | Scatter):
-        found = list(_of_lookup(op, constants))
-    else:
-        windows = _windows(op, constants)
-        found = [
-            Access(op, (Rows(dim, 0, x.size),), x, partial(_within, op, windows, dim))
-            for dim, x in enumerate(windows)
-        ]
-    fewer = (x for x in found if x.selection.count < x.selection.size)
-    return sorted(fewer, key=lambda x: x.selection.count / x.selection.size)
+    if not all(x.type.size for x in (*op.operands, *op.results)):
+        return []
+    find = _of_lookup if isinstance(op, Gather | Scatter) else _of_windows
+    fewer = (x for x in find(op, constants) if x.selection.count < x.selection.axis.size)
+    return sorted(fewer, key=lambda x: x.selection.count / x.selection.axis.size)
+
+
+def _access(
+    op: Op, places: Sequence[Place], selection: Selection, build: Callable[..., Value]
+) -> Access:
+    whole = Tracked.at(op.operand if op.short_name in TAKING else op.result, *places)
+    *operands, result = (
+        whole if x is whole.value else Tracked(x) for x in (*op.operands, op.result)
+    )
+    return Access(op, tuple(operands), (result,), whole, selection, build)
 
 
 def is_zero(x: Value, constants: ConstantValues) -> bool:
@@ -66,65 +68,67 @@ def is_zero(x: Value, constants: ConstantValues) -> bool:
     return is_plain and has_zero(x.dtype) and constants.splat(scalar) == 0
 
 
-def _windows(op: Op, constants: ConstantValues) -> list[Window]:
+def _of_windows(op: Op, constants: ConstantValues) -> Iterator[Access]:
     """One for each dimension, or none if the op puts its rows among anything but zeros."""
+    part, whole = (op.result, op.operand) if op.short_name in TAKING else (op.operand, op.result)
+    starts: Sequence[Value | int]
+    steps: Sequence[int] = [1] * whole.rank
     if isinstance(op, Slice):
-        return list(map(Window, op.operand.shape, op.starts, op.result.shape, op.strides))
-    if op.short_name == "dynamic_slice":
-        return _clamped(op.operand, op.operands[1:], op.result, constants)
-    if op.short_name == "dynamic_update_slice" and is_zero(op.operand, constants):
-        return _clamped(op.operand, op.operands[2:], op.operands[1], constants)
-    if isinstance(op, Pad) and is_zero(op.fill, constants) and min((0, *op.low, *op.high)) == 0:
-        steps = (gap + 1 for gap in op.interior)
-        return list(map(Window, op.result.shape, op.low, op.operand.shape, steps))
-    if op.short_name == "concatenate":
-        dim, shape = op.attribute("dimension"), op.result.shape
-        starts = accumulate((x.shape[dim] for x in op.operands), initial=0)
-        kept = [
-            (n, x) for n, x in zip(starts, op.operands, strict=False) if not is_zero(x, constants)
-        ]
-        if len(kept) == 1:
-            [(start, part)] = kept
-            return list(map(Window, shape, with_entry([0] * len(shape), dim, start), part.shape))
-    return []
+        starts, steps = op.starts, op.strides
+    elif op.short_name == "dynamic_slice":
+        starts = _clamped(whole, op.operands[1:], part, constants)
+    elif op.short_name == "dynamic_update_slice" and is_zero(op.operand, constants):
+        part = op.operands[1]
+        starts = _clamped(whole, op.operands[2:], part, constants)
+    elif isinstance(op, Pad) and is_zero(op.fill, constants) and min((0, *op.low, *op.high)) == 0:
+        starts, steps = op.low, [gap + 1 for gap in op.interior]
+    elif op.short_name == "concatenate" and (found := _only_nonzero_part(op, constants)):
+        starts, part = found
+    else:
+        return
+    axes = [_axis(size, "rows") for size in whole.shape]
+    windows = list(map(Window, axes, starts, part.shape, steps))
+    for dim, window in enumerate(windows):
+        yield _access(
+            op, [Place(window.axis, dim)], window, partial(_within, op, part, windows, dim)
+        )
+
+
+def _only_nonzero_part(op: Op, constants: ConstantValues) -> tuple[Sequence[int], Value] | None:
+    """That of a concatenation, and before it where it starts."""
+    dim, operands = op.attribute("dimension"), op.operands
+    starts = accumulate((x.shape[dim] for x in operands), initial=0)
+    kept = [(n, x) for n, x in zip(starts, operands, strict=False) if not is_zero(x, constants)]
+    if len(kept) != 1:
+        return None
+    [(start, part)] = kept
+    return with_entry([0] * part.rank, dim, start), part
 
 
 def _clamped(
     whole: Value, starts: Sequence[Value], part: Value, constants: ConstantValues
-) -> list[Window]:
-    windows = []
+) -> list[Value | int]:
+    clamped = []
     for size, start, count in zip(whole.shape, starts, part.shape, strict=True):
         known = 0 if size == count else constants.splat(start)
-        first = start if known is None else min(max(int(known), 0), size - count)
-        windows.append(Window(size, first, count))
-    return windows
+        clamped.append(start if known is None else min(max(int(known), 0), size - count))
+    return clamped
 
 
 def _within(
-    op: Op, windows: Sequence[Window], dim: int, b: Builder, x: Value, selection: Selection
+    op: Op, part: Value, windows: list[Window], dim: int, b: Builder, x: Value, selection: Window
 ) -> Value:
-    assert isinstance(selection, Window)
-    own = windows[dim]
+    own, axis = windows[dim], Axis(selection.count, "selected")
     if own == selection:
-        own = Window(own.count, 0, own.count)
+        own = Window(axis, 0, own.count)
     else:
         assert isinstance(own.start, int) and isinstance(selection.start, int)
-        own = Window(selection.count, own.start - selection.start, own.count, own.step)
-    is_taking = op.short_name in TAKING
-    if not is_taking:
-        x = op.operand if isinstance(op, Pad) else _part_of(op, windows)
+        own = Window(axis, own.start - selection.start, own.count, own.step)
+    x, move = (x, Window.take_along) if op.short_name in TAKING else (part, Window.put_along)
     for each, window in enumerate(with_entry(windows, dim, own)):
-        if window.count < window.size:
-            x = (window.take if is_taking else window.put)(b, x, (Rows(each, 0, window.size),))
+        if window.count < window.axis.size:
+            x = move(window, b, x, each)
     return x
-
-
-def _part_of(op: Op, windows: Sequence[Window]) -> Value:
-    if op.short_name != "concatenate":
-        return op.operands[1]
-    dim = op.attribute("dimension")
-    starts = accumulate((x.shape[dim] for x in op.operands), initial=0)
-    return dict(zip(starts, op.operands, strict=False))[windows[dim].start]
 
 
 def _of_lookup(op: Op, constants: ConstantValues) -> Iterator[Access]:
@@ -133,19 +137,16 @@ def _of_lookup(op: Op, constants: ConstantValues) -> Iterator[Access]:
     unclamped = unclamped_indices(op, constants) if isinstance(op, Scatter) else None
     if (lookup := lookup_of(op, constants, indices=unclamped)) is None:
         return
-    table, index = lookup.table, lookup.index
-    axes = tuple(IndexAxis(axis.size, axis in table.axes) for axis in index.axes)
-    dims = [lookup.dim, *(table.layout.index((x,)) for x in index.axes if x in table.axes)]
-    place = tuple(Rows(dim, 0, table.value.shape[dim]) for dim in dims)
-    picks = Picks(place[0].count, source_of(index.value, _keeps_order), axes)
-    yield Access(
-        op,
-        place,
-        picks,
-        partial(_gathered, lookup)
-        if isinstance(op, Gather)
-        else partial(_scattered, lookup, unclamped is not None),
-    )
+    table, rows = lookup.table, _axis(size_of(lookup.rows), "rows")
+    axes = {x: _axis(x.size, n) for n, x in enumerate(lookup.index.axes)}
+    batch = (Place(axes[x], table.layout.index((x,))) for x in common(axes, table.axes))
+    index = source_of(lookup.index.value, _keeps_order)
+    picks = Picks(rows, index, tuple(axes.values()), tuple(axes[x] for x in lookup.picks))
+    if isinstance(op, Gather):
+        build = partial(_gathered, lookup)
+    else:
+        build = partial(_scattered, lookup, unclamped is not None)
+    yield _access(op, [Place(rows, lookup.dim), *batch], picks, build)
 
 
 def _keeps_order(op: Op) -> bool:
@@ -156,7 +157,7 @@ def _keeps_order(op: Op) -> bool:
 
 
 def _of_the_picks(lookup: Lookup) -> Layout:
-    return tuple(with_entry(lookup.table.layout, lookup.dim, lookup.picks))
+    return with_entry(lookup.table.layout, lookup.dim, lookup.picks)
 
 
 def _gathered(lookup: Lookup, b: Builder, x: Value, _: Selection) -> Value:

@@ -11,7 +11,6 @@ readers. At least a fifth of the rows must be unused.
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 from stablehlo_passes.analysis.dataflow import Dataflow
 from stablehlo_passes.framework.passes import Gain, PassContext, option
@@ -49,13 +48,13 @@ class SkipUnusedRows(Rule[Op]):
 
     def rewrite(self, op: Op, context: PassContext) -> Rewrite | None:
         search = context.shared(Search, context)
-        for access in search.accesses(op):
-            selection = search.with_siblings(access)
-            most = min(MOST_USED * selection.size, self.max_rows or selection.size)
-            if selection.count <= most and (plan := search.plan(op, selection)):
-                new = Narrowing(context, plan, selection).build()
-                count = sum(isinstance(x, Dot) for x in plan.steps)
-                rows = f"{selection.count:,} of {selection.size:,} rows"
-                text = f"{count} matmul{'s' * (count > 1)} on {rows}"
-                return Rewrite(text, new, apply=partial(search.apply, new))
+        for access, selection in search.untried(op):
+            size = selection.axis.size
+            is_few = selection.count <= min(MOST_USED * size, self.max_rows or size)
+            if is_few and (plan := search.plan(access, selection)):
+                narrowing = Narrowing(context, selection)
+                build = narrowing.before_takes if access.is_taking else narrowing.after_puts
+                count = sum(isinstance(x, Dot) for x in plan)
+                text = f"{count} matmul{'s' * (count > 1)} on {selection.count:,} of {size:,} rows"
+                return Rewrite(text, dict(build(plan)))
         return None

@@ -1,34 +1,27 @@
 """Some rows of an axis: how to take them from a tensor, and how to put them back among zeros."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
 
-from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, Layout, flatten, size_of, without
+from stablehlo_passes.analysis.axes import Axes, Axis, Labelled, Layout, flatten, size_of
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
-from stablehlo_passes.analysis.rows import Rows
-from stablehlo_passes.ir import Builder, TensorType, Value
-
-T = TypeVar("T")
-
-Place = tuple[Rows, ...]
-"""Where a tensor has the axis, and then each batch axis along which the choice of rows varies."""
+from stablehlo_passes.analysis.tracking import Tracked
+from stablehlo_passes.ir import Builder, Value
+from stablehlo_passes.ir.builder import spaced
+from stablehlo_passes.ir.types import with_entry
 
 
 @dataclass(frozen=True)
 class Window:
     """Rows at even steps, from a start that may be known only at run time."""
 
-    size: int
-    """That of the whole axis."""
+    axis: Axis
     start: int | Value
     count: int
     step: int = 1
 
     def holds(self, other: "Selection") -> bool:
         """Whether each of the other's rows is one of these."""
-        if self == other or not isinstance(other, Window) or self.size != other.size:
+        if self == other or not isinstance(other, Window) or self.axis != other.axis:
             return self == other
         if isinstance(self.start, Value) or isinstance(other.start, Value) or self.step > 1:
             return False
@@ -38,115 +31,69 @@ class Window:
     def span(self) -> int:
         return (self.count - 1) * self.step + 1
 
-    def take(self, b: Builder, x: Value, place: Place) -> Value:
-        shape = place[0].resized(x.shape, self.count)
-        x, dim = _own_dimension(b, x, place[0], self.size)
-        sizes = with_entry(x.shape, dim, self.count)
+    def take(self, b: Builder, whole: Tracked) -> Value:
+        part = self.take_along(b, *self._own_dimension(b, whole.value, whole, self.axis.size))
+        return b.reshape(part, whole.resized(self.axis, self.count).shape)
+
+    def put(self, b: Builder, part: Value, whole: Tracked) -> Value:
+        padded = self.put_along(b, *self._own_dimension(b, part, whole, self.count))
+        return b.reshape(padded, whole.value.shape)
+
+    def take_along(self, b: Builder, x: Value, dim: int) -> Value:
         if isinstance(self.start, Value):
-            return b.reshape(b.dynamic_slice(x, self._starts(b, x, dim), sizes), shape)
-        starts, steps = with_entry([0] * x.rank, dim, self.start), [1] * x.rank
-        limits = with_entry(x.shape, dim, self.start + self.span)
-        return b.reshape(b.slice(x, starts, limits, with_entry(steps, dim, self.step)), shape)
+            return b.part_at(x, dim, self.start, self.count)
+        return b.slice_along(x, {dim: spaced(self.start, self.count, self.step)})
 
-    def put(self, b: Builder, part: Value, place: Place) -> Value:
-        shape = place[0].resized(part.shape, self.size)
-        part, dim = _own_dimension(b, part, place[0], self.count)
-        if isinstance(self.start, Value):
-            zeros = b.full(part.type.with_shape(with_entry(part.shape, dim, self.size)), 0)
-            return b.reshape(b.update(zeros, part, self._starts(b, part, dim)), shape)
-        amounts = self.start, self.size - self.start - self.span, self.step - 1
-        low, high, between = (with_entry([0] * part.rank, dim, n) for n in amounts)
-        return b.reshape(b.pad(part, low, high, between), shape)
+    def put_along(self, b: Builder, part: Value, dim: int) -> Value:
+        start, size = self.start, self.axis.size
+        if isinstance(start, Value):
+            zeros = b.full(part.type.with_shape(with_entry(part.shape, dim, size)), 0)
+            return b.update_at(zeros, part, dim, start)
+        return b.pad_along(part, {dim: (start, size - start - self.span, self.step - 1)})
 
-    def _starts(self, b: Builder, x: Value, dim: int) -> list[Value]:
-        assert isinstance(self.start, Value)
-        return with_entry([b.scalar(0, self.start.dtype)] * x.rank, dim, self.start)
-
-
-class IndexAxis(NamedTuple):
-    size: int
-    is_batch: bool
+    def _own_dimension(self, b: Builder, x: Value, whole: Tracked, count: int) -> tuple[Value, int]:
+        dim = whole.place(self.axis).dim
+        if x.shape[dim] == count:
+            return x, dim
+        return b.reshape(x, whole.unfolded(self.axis, count)), dim + 1
 
 
 @dataclass(frozen=True)
 class Picks:
     """The rows that a tensor of indices names. Some may repeat. All are clamped to the range."""
 
-    size: int
+    axis: Axis
     index: Value
-    axes: tuple[IndexAxis, ...]
-    """Those of the index, major first."""
+    index_axes: Axes
+    """Major first."""
+    picks: Axes
+    """Those of them that take the place of the rows. The others are a batch, and followed too."""
 
     @property
     def count(self) -> int:
-        return math.prod(axis.size for axis in self.axes if not axis.is_batch)
+        return size_of(self.picks)
 
     def holds(self, other: "Selection") -> bool:
         return self == other
 
-    def take(self, b: Builder, x: Value, place: Place) -> Value:
-        lb, (index, picks, batch), rows = (
-            LabelledBuilder(b),
-            self._labelled(b),
-            (Axis(self.size, 0),),
-        )
-        layout = _layout(x.shape, place, rows, batch)
-        taken = lb.take(Labelled(x, layout), rows, index)
-        return lb.arrange(taken, _swapped(layout, rows, picks))
+    def take(self, b: Builder, whole: Tracked) -> Value:
+        lb, table = LabelledBuilder(b), whole.labelled()
+        return lb.arrange(lb.take(table, (self.axis,), self._index(lb)), self._picked(table))
 
-    def put(self, b: Builder, part: Value, place: Place) -> Value:
-        lb, (index, picks, batch), rows = (
-            LabelledBuilder(b),
-            self._labelled(b),
-            (Axis(self.size, 0),),
-        )
-        layout = _layout(place[0].resized(part.shape, self.size), place, rows, batch)
-        summed = lb.put(
-            Labelled(part, _swapped(layout, rows, picks)),
-            rows,
-            lb.clamped_index(index, self.size),
-            picks,
-        )
-        return lb.arrange(summed, layout)
+    def put(self, b: Builder, part: Value, whole: Tracked) -> Value:
+        lb, table = LabelledBuilder(b), whole.labelled()
+        index = lb.clamped_index(self._index(lb), self.axis.size)
+        summed = lb.put(Labelled(part, self._picked(table)), (self.axis,), index, self.picks)
+        return lb.arrange(summed, table.layout)
 
-    def _labelled(self, b: Builder) -> tuple[Labelled, Axes, Axes]:
-        """The index, its axes that pick, and those of the batch."""
-        axes = tuple(Axis(axis.size, "index") for axis in self.axes)
-        batch = tuple(x for x, axis in zip(axes, self.axes, strict=True) if axis.is_batch)
-        index = Labelled(b.reshape(self.index, [axis.size for axis in axes]), spread(axes))
-        return index, without(axes, batch), batch
+    def _index(self, b: LabelledBuilder) -> Labelled:
+        layout = spread(self.index_axes)
+        return Labelled(b.plain.reshape(self.index, b.shape(layout)), layout)
+
+    def _picked(self, table: Labelled) -> Layout:
+        return tuple(
+            flatten(self.picks if x is self.axis else (x,) for x in dim) for dim in table.layout
+        )
 
 
 Selection = Window | Picks
-
-
-def narrowed(tensor: TensorType, place: Place, selection: Selection) -> TensorType:
-    return tensor.with_shape(place[0].resized(tensor.shape, selection.count))
-
-
-def with_entry(entries: Sequence[T], dim: int, entry: T) -> list[T]:
-    return [entry if index == dim else each for index, each in enumerate(entries)]
-
-
-def _own_dimension(b: Builder, x: Value, rows: Rows, count: int) -> tuple[Value, int]:
-    if rows.outer == rows.inner == 1:
-        return x, rows.dim
-    return b.reshape(x, rows.split(x.shape, count)), rows.dim + 1
-
-
-def _layout(shape: Sequence[int], place: Place, rows: Axes, batch: Axes) -> Layout:
-    """With those axes at their places, and new ones in between."""
-    known = sorted(zip(place, rows + batch, strict=True), key=lambda pair: pair[0].outer)
-    layout = []
-    for dim, size in enumerate(shape):
-        axes: list[Axis] = []
-        for where, axis in known:
-            if where.dim == dim:
-                axes += [Axis(where.outer // size_of(axes), dim), axis]
-        axes.append(Axis(size // size_of(axes), dim))
-        layout.append(tuple(axis for axis in axes if axis.size > 1))
-    return tuple(layout)
-
-
-def _swapped(layout: Layout, old: Axes, new: Axes) -> Layout:
-    return tuple(flatten(new if (axis,) == old else (axis,) for axis in dim) for dim in layout)

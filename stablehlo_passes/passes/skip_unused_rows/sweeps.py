@@ -1,142 +1,138 @@
-"""Finds the ops that can work on some rows alone: back from slices, and on from zero padding."""
+"""Finds the ops that can work on some rows alone: back from slices, and on from zero padding.
 
-import heapq
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cmp_to_key
-from typing import Any, NamedTuple
+Each sweep has a property of tensors: that nothing reads their other rows, or that those are zero.
+It starts at one access, and spreads over the ops whose results have the property. To prove it of a
+result may lead to other accesses to the same rows, which then join the plan.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import insort
+from collections.abc import Collection, Sequence
+from typing import ClassVar
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
-from stablehlo_passes.analysis.labels import labels_of
-from stablehlo_passes.ir import Op, Value, traits
-from stablehlo_passes.ir.ops import Broadcast, Convert, Dot, Iota, Reduce, Reshape, Scatter
+from stablehlo_passes.analysis.tracking import Step, Tracked, follow
+from stablehlo_passes.ir import Op, traits
+from stablehlo_passes.ir.ops import Convert, Dot, Reduce
+from stablehlo_passes.ir.ordering import in_block_order
 from stablehlo_passes.ir.types import is_float
-from stablehlo_passes.passes.skip_unused_rows.accesses import Access, is_zero
-from stablehlo_passes.passes.skip_unused_rows.selections import Place
+from stablehlo_passes.passes.skip_unused_rows.accesses import Access, accesses_of, is_zero
+from stablehlo_passes.passes.skip_unused_rows.selections import Selection
 
+_DEEPEST_PROOF = 64
+"""In ops, away from the plan. The bound keeps each sweep from running through a whole model."""
 _LINEAR_IN_THE_FIRST = traits.REORDERING | traits.SLICING | {"gather", "negate"}
 _SUMS = {"add", "concatenate", "pad", "reduce", "select", "subtract"}
 
-
-class Step(NamedTuple):
-    """Where each tensor of an op has the rows. A result without them is a sum over them."""
-
-    operands: Sequence[Place | None]
-    result: Place | None
+Plan = dict[Op, Step]
+"""The accesses and the ops between them, in the order of their block."""
 
 
-def needed_rows(takes: Sequence[Access], stops: Collection[Op]) -> dict[Op, Step]:
-    """The ops of whose results nothing but those rows is read."""
-    steps: dict[Op, Step] = {}
-    demands: dict[Value, list[Place]] = defaultdict(list)
-    block, seeds, queue = takes[0].op.block, {x.op for x in takes}, _Queue(is_backward=True)
-
-    def demand(value: Value, place: Place) -> None:
-        demands[value].append(place)
-        if value.producer and value.block == block:
-            queue.add([value.producer])
-
-    for take in takes:
-        demand(take.whole, take.place)
-    for op in queue:
-        places = demands[op.result]
-        is_all = len(set(places)) == 1 and len(places) == len(op.result.uses)
-        if is_all and op not in seeds and op not in stops and (step := step_giving(op, places[0])):
-            steps[op] = step
-            for value, place in zip(op.operands, step.operands, strict=True):
-                if place:
-                    demand(value, place)
-    return steps
-
-
-def nonzero_rows(
-    puts: Sequence[Access], stops: Collection[Op], constants: ConstantValues
-) -> dict[Op, Step]:
-    """The ops that are linear in values which are zero outside those rows, as a gradient's are."""
-    steps: dict[Op, Step] = {}
-    sparse = {x.whole: x.place for x in puts}
-    block, queue = puts[0].op.block, _Queue(is_backward=False)
-    queue.add(user for x in sparse for user in x.users if user.block == block)
-    for op in queue:
-        if op in stops or not _is_plain(op) or op.result in sparse:
-            continue
-        given = {n: sparse[x] for n, x in enumerate(op.operands) if x in sparse}
-        step = _is_linear(op, given, constants) and _step(op, *next(iter(given.items())))
-        if step and all(step.operands[n] == place for n, place in given.items()):
-            steps[op] = step
-            if step.result:
-                sparse[op.result] = step.result
-                queue.add(user for user in op.result.users if user.block == block)
-    return steps
-
-
-def _is_linear(op: Op, given: Mapping[int, Place], constants: ConstantValues) -> bool:
-    if isinstance(op, Dot) or op.short_name == "multiply":
-        return len(given) == 1
-    if op.short_name == "divide":
-        return is_float(op.result.dtype) and list(given) == [0]
-    if isinstance(op, Convert):
-        return is_float(op.operand.dtype) and is_float(op.result.dtype)
-    if op.short_name in _SUMS and (not isinstance(op, Reduce) or op.combiner == "add"):
-        first = op.short_name == "select"
-        terms = list(enumerate(op.operands))[first:]
-        return min(given) >= first and all(n in given or is_zero(x, constants) for n, x in terms)
-    return op.is_marker or (op.short_name in _LINEAR_IN_THE_FIRST and list(given) == [0])
-
-
-def step_giving(op: Op, place: Place) -> Step | None:
-    """How the op computes those rows of its result, if it can do so without the others."""
-    if not _is_plain(op) or (isinstance(op, Iota) and op.dim == place[0].dim):
+def step_for(op: Op, x: Tracked, selection: Selection) -> Step | None:
+    """How the op treats the rows of one of its tensors, if it can do without the other rows."""
+    step = follow(op, x) if len(op.results) == 1 and op.is_static else None
+    if step is None or any(y.has_window for y in step.tensors):
         return None
-    step = _step(op, len(op.operands), place)
-    if step and isinstance(op, Scatter) and not step.operands[-1]:
-        return None
-    return step if step and (any(step.operands) or isinstance(op, Broadcast | Iota)) else None
+    tensors = tuple(y if selection.axis in y.axes else Tracked(y.value) for y in step.tensors)
+    if any(y.places and not y.has(x.axes) for y in tensors):
+        return None  # Each sequence of the batch has other rows.
+    return Step(op, tensors[:-1], tensors[-1:])
 
 
-def _is_plain(op: Op) -> bool:
-    return len(op.results) == 1 and op.is_static
+class Sweep(ABC):
+    is_backward: ClassVar[bool]
 
+    def __init__(
+        self, root: Access, selection: Selection, stops: Collection[Op], constants: ConstantValues
+    ) -> None:
+        self._root, self._selection, self._constants = root, selection, constants
+        self._block, self._stops = root.op.block, stops
+        self._known: dict[Tracked, bool] = {}
 
-def _step(op: Op, position: int, place: Place) -> Step | None:
-    """`place` is that in the value at this position among the operands and the result."""
-    if isinstance(op, Reshape):
-        shapes = op.operand.shape, op.result.shape
-        moved = [x.reshaped(shapes[position], shapes[1 - position]) for x in place]
-        if len(other := tuple(filter(None, moved))) < len(place):
+    def plan(self) -> Plan:
+        plan: Plan = {}
+        pending, seen = [(self._root.op, self._root.whole)], set()
+        while pending:
+            # In this order, a proof ends at once wherever it meets the plan.
+            op, x = pending.pop(-1 if self.is_backward else 0)
+            if (
+                op in plan
+                or not (step := self._step(op, x))
+                or not self._fits(step, _DEEPEST_PROOF)
+            ):
+                continue
+            plan[op], self._known[step.result] = step, True
+            sources = [(y.value.producer, y) for y in step.operands if y.places]
+            readers = [(user, y) for y in step.results if y.places for user in y.value.users]
+            for other, y in sources + readers:
+                if other and other.block == self._block and (other, y) not in seen:
+                    seen.add((other, y))
+                    insort(pending, (other, y), key=lambda pair: in_block_order(pair[0]))
+        return {op: plan[op] for op in sorted(plan, key=in_block_order)}
+
+    def _step(self, op: Op | None, x: Tracked) -> Step | None:
+        if op is None or op in self._stops or op.block != self._block:
             return None
-        return Step([other], place) if position else Step([place], other)
-    if (labels := labels_of(op)) is None:
-        return None
-    tensors = [*labels[0], *labels[1]]
-    wanted = [tensors[position][x.dim] for x in place]
-    places: list[Place | None] = []
-    for own in tensors:
-        if wanted[0] in own and not set(wanted) <= set(own):
-            return None  # Each sequence of the batch has other rows.
-        pairs = zip(place, wanted, strict=True) if wanted[0] in own else ()
-        places.append(tuple(replace(x, dim=own.index(label)) for x, label in pairs) or None)
-    return Step(places[:-1], places[-1]) if places[-1] or isinstance(op, Dot | Reduce) else None
+        for access in accesses_of(op, self._constants):
+            is_alike = access.is_taking == self.is_backward and access.whole == x
+            if is_alike and self._selection.holds(access.selection):
+                return access
+        return step_for(op, x, self._selection)
+
+    def _fits(self, step: Step, depth: int) -> bool:
+        return isinstance(step, Access) or self._can_skip_rows(step, depth)
+
+    def _has_property(self, x: Tracked, depth: int) -> bool:
+        if x.places and x not in self._known:
+            self._known[x] = depth > 0 and self._prove(x, depth - 1)
+        return bool(x.places) and self._known[x]
+
+    def _fits_at(self, op: Op | None, x: Tracked, depth: int) -> bool:
+        step = self._step(op, x)
+        return step is not None and self._fits(step, depth)
+
+    @abstractmethod
+    def _can_skip_rows(self, step: Step, depth: int) -> bool: ...
+
+    @abstractmethod
+    def _prove(self, x: Tracked, depth: int) -> bool: ...
 
 
-class _Queue:
-    """Gives each op once, in the order of their block or against it."""
+class NeededRows(Sweep):
+    """The ops of whose results nothing but those rows is read."""
 
-    def __init__(self, is_backward: bool) -> None:
-        def compare(a: Op, b: Op) -> int:
-            return 1 if a.precedes(b) == is_backward else -1
+    is_backward = True
 
-        self._key = cmp_to_key(compare)
-        self._heap: list[Any] = []
-        self._seen: set[Op] = set()
+    def _can_skip_rows(self, step: Step, depth: int) -> bool:
+        # A broadcast along the rows has readers all over the model, and each can have a copy.
+        return any(x.places for x in step.operands) and self._has_property(step.result, depth)
 
-    def add(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            if op not in self._seen:
-                self._seen.add(op)
-                heapq.heappush(self._heap, self._key(op))
+    def _prove(self, x: Tracked, depth: int) -> bool:
+        return all(self._fits_at(user, x, depth) for user in x.value.users)
 
-    def __iter__(self) -> Iterator[Op]:
-        while self._heap:
-            yield heapq.heappop(self._heap).obj
+
+class NonzeroRows(Sweep):
+    """The ops that are linear in values which are zero outside those rows, as a gradient's are."""
+
+    is_backward = False
+
+    def _can_skip_rows(self, step: Step, depth: int) -> bool:
+        op, name = step.op, step.op.short_name
+
+        def are_zero(terms: Sequence[Tracked]) -> bool:
+            return all(self._has_property(x, depth) for x in terms)
+
+        if isinstance(op, Dot) or name == "multiply":
+            return are_zero(step.operands[:1]) or are_zero(step.operands[1:])
+        if name == "divide":  # Zero over zero is a NaN, which a program may well test for.
+            is_plain = is_float(op.result.dtype) and not are_zero(step.operands[1:])
+            return is_plain and are_zero(step.operands[:1])
+        if isinstance(op, Convert):
+            return all(is_float(x.value.dtype) for x in step.tensors) and are_zero(step.operands)
+        if name in _SUMS and (not isinstance(op, Reduce) or op.combiner == "add"):
+            terms = step.operands[name == "select" :]
+            return are_zero([x for x in terms if not is_zero(x.value, self._constants)])
+        return (op.is_marker or name in _LINEAR_IN_THE_FIRST) and are_zero(step.operands[:1])
+
+    def _prove(self, x: Tracked, depth: int) -> bool:
+        return self._fits_at(x.value.producer, x, depth)
