@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     in_loop: bool = True
     """There it is channels-first, and otherwise channels-last."""
     dtype: str = "float32"
+    is_gradient: bool = False
+    """Whether it is the gradient of that convolution's filter."""
 
 
 SHAPES = [
@@ -52,6 +54,9 @@ SHAPES = [
     Shape(512, 512, 3, 7, groups=512, in_loop=False),
     *(Shape(i, o, 1, 28, in_loop=False) for i, o in [(16, 96), (64, 256), (128, 512), (512, 128)]),
     Shape(64, 64, 3, 56, in_loop=False),
+    *(Shape(n, 16, 3, 20, rank=3, in_loop=False) for n in (1, 8, 16, 48)),
+    *(Shape(n, 16, 3, 20, rank=3, in_loop=False, is_gradient=True) for n in (4, 16)),
+    *(Shape(n, n, 3, 32, is_gradient=True) for n in (16, 32)),
 ]
 
 
@@ -70,7 +75,11 @@ def program(shape: Shape) -> tuple[Callable[..., jax.Array], list[np.ndarray]]:
 
     x = np.ones([TURNS] * shape.in_loop + [sizes.get(n, shape.size) for n in image], shape.dtype)
     w = np.ones([sizes.get(n, shape.taps) for n in kernel], shape.dtype)
-    return in_loop if shape.in_loop else convolve, [x, w]
+    forward = in_loop if shape.in_loop else convolve
+    if not shape.is_gradient:
+        return forward, [x, w]
+    cotangent = np.ones(jax.eval_shape(forward, x, w).shape, shape.dtype)
+    return jax.grad(lambda w, x, cotangent: (forward(x, w) * cotangent).sum()), [w, x, cotangent]
 
 
 def measured(function: Callable[..., jax.Array], arguments: list[np.ndarray]) -> float:
@@ -90,7 +99,7 @@ def estimated(text: str) -> float:
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
-    print(f"{'':44}measured us, gain      estimated us, gain")
+    print(f"{'':52}measured us, gain      estimated us, gain")
     for shape in SHAPES:
         function, arguments = program(shape)
         variants = [shp.optimize(function, pipeline=x, target="cpu") for x in ("simplify", FORCED)]
@@ -99,7 +108,7 @@ def main() -> None:
             [estimated(each.lower(*arguments).as_text()) for each in variants],
         )
         cells = (f"{old * 1e6:7.0f} {new * 1e6:6.0f} {old / new:6.2f}" for old, new in rows)
-        print(f"{tuple(shape)!s:44}{'   '.join(cells)}", flush=True)
+        print(f"{tuple(shape)!s:52}{'   '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

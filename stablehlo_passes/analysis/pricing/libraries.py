@@ -55,18 +55,24 @@ _MOST_KEPT, _SHORTEST_ROW = 16, 1024
 _CALL = 20_000
 _GATHERING, _DEPTHWISE_GATHERING, _GROUPED_GATHERING = 5.5, 2, 12
 """For each tap of each pixel's patch."""
+_DEPTHWISE_PIXEL, _DEPTHWISE_TAP = 14, 0.5
+"""The usual depthwise convolution has a kernel of its own, which is slow to start each pixel."""
+_VOLUME_TAP, _VOLUME_CHANNEL = 3, 1.5
+"""In three dimensions the library gathers a tap's channels one by one."""
 _ACROSS_GROUPS = 1
 """The gradient of a grouped filter multiplies every group with every other, in a plain loop."""
 _TRANSPOSING = 6
 """For each element of the images, in the gradient of a 1x1 filter."""
 _UNUSUAL = 5
-"""Gathering is this much slower in three dimensions, in f64, and for a grouped gradient."""
+"""Gathering is this much slower in f64, and for groups in a gradient or in three dimensions."""
 _REPACKING, _CACHED_WEIGHTS = 2, 1 << 20
 """For each weight of a filter that has more than fit in the cache."""
 _JOINING, _CACHED_JOINING, _CACHED_PATCHES = 2.5, 0.3, 1 << 20
 """For each element of the patches, if XLA's own loops make them; less if they fit in the cache."""
 _FASTEST_LOOP, _SLOWEST_LOOP, _FEW_WEIGHTS = 0.25, 1.4, 256
 """For each multiplication of a plain loop. It slows down with the root of a group's weights."""
+_SLOWEST_GRADIENT_LOOP = 0.8
+"""That of a filter's gradient slows down less."""
 _FEW_CHANNELS = 32
 """That of a 1x1 convolution slows down with its input channels, and has the usual speed here."""
 _COMPARISON, _TOP_K = 6, 3
@@ -242,17 +248,27 @@ def _cpu_convolution(op: Convolution) -> float:
         growth = (
             math.sqrt(max(weights / _FEW_WEIGHTS, 1)) if slides else (inputs / _FEW_CHANNELS) ** 2
         )
-        return work * min(_FASTEST_LOOP * growth, _SLOWEST_LOOP) * 1e-9
-    is_gradient = op.batch_groups > 1 or (op.is_grouped and math.prod(op.window.lhs_dilation) > 1)
-    is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES) and not is_gradient
-    taps = op.result.type.size / outputs * math.prod(op.taps) if slides else 0
-    per_tap = _GROUPED_GATHERING if op.is_grouped else _GATHERING
-    per_tap = _DEPTHWISE_GATHERING if is_depthwise(op) else per_tap
-    overhead = slides * _CALL + taps * per_tap * (1 if is_usual else _UNUSUAL)
+        slowest = _SLOWEST_GRADIENT_LOOP if is_filter_gradient(op) else _SLOWEST_LOOP
+        return work * min(_FASTEST_LOOP * growth, slowest) * 1e-9
+    overhead = _CALL + op.result.type.size / outputs * _patch_nanoseconds(op) if slides else 0
     if not slides and math.prod(op.taps) > 1 and is_filter_gradient(op):
         overhead += (op.lhs.type.size + op.rhs.type.size) * _TRANSPOSING
     overhead += repacks_large_filter(op) * op.rhs.type.size * _REPACKING
     return overhead * 1e-9 + 2 * work * round_up(outputs, _CPU_TILE) / outputs / rate
+
+
+def _patch_nanoseconds(op: Convolution) -> float:
+    """What the library needs to gather the patch of one pixel and group."""
+    taps = math.prod(op.taps)
+    if len(op.taps) > 2 and not op.is_grouped:
+        return taps * (_VOLUME_TAP + _VOLUME_CHANNEL * op.rhs.shape[op.dims.kernel_input])
+    is_gradient = op.batch_groups > 1 or (op.is_grouped and math.prod(op.window.lhs_dilation) > 1)
+    is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES) and not is_gradient
+    if is_usual and is_depthwise(op):
+        return _DEPTHWISE_PIXEL + taps * _DEPTHWISE_TAP
+    per_tap = _GROUPED_GATHERING if op.is_grouped else _GATHERING
+    per_tap = _DEPTHWISE_GATHERING if is_depthwise(op) else per_tap
+    return taps * per_tap * (1 if is_usual else _UNUSUAL)
 
 
 def repacks_large_filter(op: Convolution) -> bool:
