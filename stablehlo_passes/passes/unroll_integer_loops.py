@@ -11,7 +11,7 @@ from stablehlo_passes.analysis.turns import Turns
 from stablehlo_passes.errors import Cause, Declined, Reason
 from stablehlo_passes.framework.passes import Gain, PassContext
 from stablehlo_passes.framework.rule import Rewrite, Rule
-from stablehlo_passes.ir import Builder, Op, Value, walls
+from stablehlo_passes.ir import Op, Value, walls
 from stablehlo_passes.ir.ops import Elementwise, While
 
 _MOST_OPS = 512
@@ -55,12 +55,12 @@ class UnrollIntegerLoops(Rule[While]):
         for _ in range(turns.count):
             copies = dict(zip(op.body.arguments, state, strict=True))
             for each in ops:
-                copies[each.result] = _copy(b, each, copies)
+                copies[each.result] = b.clone_with(each, copies).result
             state = [copies.get(x, x) for x in op.body.returned]
         new = {old: x for old, x in zip(op.results, state, strict=True) if old.is_used}
         # A kernel has one result, so two that are only combined would each take all the turns.
         if last := _combination(op):
-            new = {last.result: _copy(b, last, new)}
+            new = {last.result: b.clone_with(last, new).result}
         # Without a barrier, XLA would do all the turns again in each kernel that reads the result.
         stored = {old: b.barrier(x)[0] for old, x in new.items()}
         return Rewrite(f"unrolled a loop of {turns.count} turns", stored) if stored else None
@@ -89,7 +89,3 @@ def _combination(loop: While) -> Op | None:
     if len(users) != 1 or not isinstance(last := users.pop(), Elementwise) or last.wall:
         return None
     return last if all(x.producer is loop for x in last.operands) else None
-
-
-def _copy(b: Builder, op: Op, copies: dict[Value, Value]) -> Value:
-    return b.clone(op, [copies.get(x, x) for x in op.operands]).result

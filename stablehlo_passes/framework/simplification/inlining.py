@@ -1,6 +1,7 @@
 """Inlines calls and known branches. MLIR's inliner leaves `func.call` alone in jaxlib's build."""
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.evaluation import taken_branch
 from stablehlo_passes.io import limits
 from stablehlo_passes.ir import Op, Rewriter, annotations
 from stablehlo_passes.ir.ops import Call, Function
@@ -34,9 +35,8 @@ def take_known_branches(rewriter: Rewriter) -> int:
     for op in rewriter.module.body.walk():
         if op.is_erased or op.short_name not in ("case", "if") or op.wall:
             continue
-        if (index := constants.splat(op.operand)) is not None:
-            branches = op.regions if op.short_name == "case" else op.regions[::-1]
-            branch = branches[int(index) if 0 <= index < len(branches) else -1]
+        if (selector := constants.array(op.operand)) is not None:
+            branch = taken_branch(op, selector)
             results = branch.returned
             rewriter.move_before(branch.ops[:-1], op)
             rewriter.replace(op, *results)
