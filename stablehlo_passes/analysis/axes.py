@@ -15,10 +15,12 @@ from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.ops import (
     Broadcast,
     Constant,
+    Convert,
     Reduce,
     Reshape,
     Transpose,
 )
+from stablehlo_passes.ir.types import DType
 
 T = TypeVar("T")
 
@@ -69,6 +71,10 @@ class AxisPool:
         if size == 1:
             return ()
         return self._axes.setdefault((name, size), Axis(size, name)).leaves()
+
+    def labelled(self, x: Value, labels: Iterable[Hashable]) -> "Labelled":
+        """Each dimension gets the axes of its label."""
+        return Labelled(x, tuple(map(self.get, labels, x.shape)))
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,17 @@ def before_views(x: Labelled, split: bool = False) -> Labelled:
             break
         x = Labelled(op.operand, layout)
     return x
+
+
+def before_converts(x: Labelled, with_repeats: bool = True) -> tuple[Labelled, list[DType]]:
+    """Like `before_views`, but before converts too. Also gives their result types, in order."""
+    dtypes: list[DType] = []
+    while True:
+        if len((earlier := before_views(x, split=True)).axes) == len(x.axes) or with_repeats:
+            x = earlier
+        if not isinstance(op := x.value.producer, Convert) or not op.is_static:
+            return x, dtypes
+        x, dtypes = Labelled(op.operand, x.layout), [op.result.dtype, *dtypes]
 
 
 def repeats_data(op: Op) -> bool:

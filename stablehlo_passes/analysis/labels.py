@@ -110,10 +110,7 @@ def labels_of_dot(op: Dot) -> OpLabels:
 def labelled_dot(op: Dot, pool: AxisPool) -> list[Labelled]:
     """Its two operands, and its result."""
     operands, results = labels_of_dot(op)
-    return [
-        Labelled(x, tuple(map(pool.get, labels, x.shape)))
-        for x, labels in zip((*op.operands, op.result), operands + results, strict=True)
-    ]
+    return list(map(pool.labelled, (*op.operands, op.result), operands + results))
 
 
 def labels_of_indexing(op: Gather | Scatter) -> OpLabels:

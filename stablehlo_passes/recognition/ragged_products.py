@@ -6,13 +6,14 @@ the other groups, and writes one dense matmul.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from stablehlo_passes.analysis.axes import (
     Axes,
     AxisPool,
     Labelled,
+    before_converts,
     before_views,
     common,
     elementwise_operands,
@@ -31,7 +32,6 @@ from stablehlo_passes.ir import Builder, Op, Value
 from stablehlo_passes.ir.effects import ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import (
     Compare,
-    Convert,
     Dot,
     RaggedDot,
     ReduceWindow,
@@ -91,11 +91,9 @@ def _raise_layer(ops: Sequence[Op], context: PassContext, only_profitable: bool)
             own = b.arranged(b.convert(sizes, I32), layout)
             ends = b.cumulative_sum(own, product.groups)
             bounds[key] = [b.subtract(ends, own).value, ends.value]
-        operands = [product.lhs, product.rhs]
-        for position, dtypes in enumerate(spelled.converts):
-            for dtype in dtypes:
-                operands[position] = b.convert(operands[position], dtype)
-        product = product.on(*operands, *(Labelled(x, layout) for x in bounds[key]))
+        pairs = zip(spelled.converts, (product.lhs, product.rhs), strict=True)
+        lhs, rhs = (reduce(b.convert, dtypes, x) for dtypes, x in pairs)
+        product = product.on(lhs, rhs, *(Labelled(x, layout) for x in bounds[key]))
         result = _emit(context.rewriter, product, placement)
         replacement.values[op.result] = b.arrange(result, spelled.result.layout)
     if only_profitable:
@@ -138,10 +136,7 @@ def _of_ragged_dot(op: RaggedDot) -> _Spelled | None:
     dims, pool, count = op.dims, AxisPool(), op.sizes.shape[-1]
     if op.ragged_dim in dims.lhs_batch or count == 1:
         return None
-    lhs, rhs, result = (
-        Labelled(x, tuple(map(pool.get, labels, x.shape)))
-        for x, labels in zip((op.lhs, op.rhs, op.result), op.labels, strict=True)
-    )
+    lhs, rhs, result = map(pool.labelled, (op.lhs, op.rhs, op.result), op.labels)
     kept, groups = dims.lhs_batch + dims.lhs_free(op.lhs.rank), pool.get(0, count)
     # Sizes of a higher rank are for each index of the batch and of the dimensions before the rows.
     alike = kept if op.group_dims else dims.lhs_batch + dims.lhs_contracting
@@ -186,9 +181,8 @@ def _of_masked_dot(op: Dot, constants: ConstantValues, pool: AxisPool) -> _Spell
 
 def _masked(x: Labelled, constants: ConstantValues) -> _Masked | None:
     """For `where((starts <= row) & (row < ends), x, 0)`, in which `ends` is `cumsum(sizes)`."""
-    converts: list[DType] = []
-    while isinstance(op := (x := before_views(x, split=True)).value.producer, Convert):
-        x, converts = Labelled(op.operand, x.layout), [op.result.dtype, *converts]
+    x, converts = before_converts(x)
+    op = x.value.producer
     if not op or op.short_name != "select" or not op.is_static or not op.operand.rank:
         return None
     mask, kept, zeros = map(before_views, elementwise_operands(op, x.layout))

@@ -14,7 +14,7 @@ from stablehlo_passes.composites.ragged_product import RaggedProduct
 from stablehlo_passes.ir import TensorType, Value, traits
 from stablehlo_passes.ir.effects import EXPECTED_TURNS, OWN_REGION
 from stablehlo_passes.ir.ops import Dot, Elementwise, Reduce
-from stablehlo_passes.ir.types import I32, DType, accumulator_of
+from stablehlo_passes.ir.types import DType, accumulator_of, largest_divisor
 from stablehlo_passes.ir.walks import reach
 
 _MOST_OPS_ON_WEIGHTS = 32
@@ -64,8 +64,7 @@ class TiledProduct:
             matrix = b.first(self._matrices(one, group), (one,))
             rows = self._tile(product.lhs, index)
             result = b.dot(rows, matrix, product.summed, product.dtype, product.like)
-            part = b.arrange(result, ((), *layout[1:]))
-            return b.plain.update(results, part, _at(index, part))
+            return b.plain.update_at(results, b.arrange(result, ((), *layout[1:])), 0, index)
 
         return Labelled(self._over_tiles(b.tensor_type(layout, product.dtype), turn), layout)
 
@@ -88,11 +87,8 @@ class TiledProduct:
             lhs, rhs, own = (self._tile(x, index) for x in (*factors, group))
             term = b.dot(lhs, rhs, summed, self._wide, product.like)
             part = b.arrange(term, ((), *layout[1:]))
-            starts = _at(own.value, part)
-            total = b.plain.elementwise(
-                "add", b.plain.dynamic_slice(sums, starts, part.shape), part
-            )
-            return b.plain.update(sums, total, starts)
+            total = b.plain.elementwise("add", b.plain.part_at(sums, 0, own.value, 1), part)
+            return b.plain.update_at(sums, total, 0, own.value)
 
         return Labelled(self._over_tiles(b.tensor_type(layout, self._wide), turn), layout)
 
@@ -106,11 +102,10 @@ class TiledProduct:
         """Adds a few rows of each matrix in a turn, which XLA:CPU fuses into one plain loop."""
         product, tiling, b = self.product, self.tiling, self.b
         depth = size_of(product.summed)
-        step = max(n for n in range(1, ROWS_IN_A_TURN + 1) if depth % n == 0)
+        step = largest_divisor(depth, ROWS_IN_A_TURN)
         layout = spread((tiling.tiles, *self._rest))
         lhs = b.convert(b.first(product.lhs, (tiling.within,)), self._wide)
-        others = without(lhs.axes, product.summed)
-        by_depth = Labelled(b.arrange(lhs, (product.summed, others)), (product.summed, others))
+        by_depth = b.arranged(lhs, (product.summed, without(lhs.axes, product.summed)))
 
         def turn(index: Value, sums: Value) -> Value:
             first, terms = b.multiply(Labelled(index, ()), step), []
@@ -130,18 +125,12 @@ class TiledProduct:
         attrs: Mapping[str, int] | None = None,
     ) -> Value:
         """What it carries starts as zeros."""
-        b = self.b.plain
-        return b.while_loop(
-            [b.scalar(0, I32), b.full(carried, 0)],
-            lambda index, _: [b.compare("LT", index, turns)],
-            lambda index, old: [b.elementwise("add", index, 1), turn(index, old)],
-            {OWN_REGION: True, **(attrs or {})},
-        )[1]
+        b, marks = self.b.plain, {OWN_REGION: True, **(attrs or {})}
+        return b.counted_loop(turns, [b.full(carried, 0)], lambda *xs: [turn(*xs)], marks)[0]
 
     def _tile(self, x: Labelled, index: Value) -> Labelled:
-        b, shape = self.b.plain, x.value.shape[1:]
-        part = b.dynamic_slice(x.value, _at(index, x.value), (1, *shape))
-        return Labelled(b.reshape(part, shape), x.layout[1:])
+        b = self.b.plain
+        return Labelled(b.reshape(b.part_at(x.value, 0, index, 1), x.value.shape[1:]), x.layout[1:])
 
     def _matrices(self, tiles: Axis, group: Labelled, row: Labelled | None = None) -> Labelled:
         """The matrix of each tile's group, or one row of that."""
@@ -164,10 +153,6 @@ class TiledProduct:
 
         in_slots = InSlots(b, Slots(tiles, coordinates), is_done_after_reading)
         return in_slots.labelled(Tracked.of(rhs, coordinates), rhs.layout)
-
-
-def _at(index: Value, x: Value) -> list[Value | int]:
-    return [index if dim == 0 else 0 for dim in range(x.rank)]
 
 
 def _bytes_behind(x: Tracked) -> int:

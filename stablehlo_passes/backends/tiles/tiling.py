@@ -1,7 +1,7 @@
 """Which row lies where, once each group's rows are padded to whole tiles."""
 
 from stablehlo_passes.analysis.axes import Axis, Labelled, size_of, without
-from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
+from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.analysis.slots import Slots, unravelled
 from stablehlo_passes.composites.ragged_product import RaggedProduct
 from stablehlo_passes.ir.types import I32
@@ -44,7 +44,7 @@ class Tiling:
 
     def split(self, x: Labelled) -> Labelled:
         """From slots to tiles."""
-        b, rest = self._b, tuple((axis,) for axis in without(x.axes, [self.slots.axis]))
+        b, rest = self._b, spread(without(x.axes, [self.slots.axis]))
         layout = ((self.tiles,), (self.within,), *rest)
         flat = b.arrange(x, ((self.slots.axis,), *rest))
         return Labelled(b.plain.reshape(flat, b.shape(layout)), layout)
@@ -65,7 +65,7 @@ class Tiling:
 
     def _joined(self, x: Labelled, axis: Axis) -> Labelled:
         both = (self.tiles, self.within)
-        rest = tuple((each,) for each in without(x.axes, both))
+        rest = spread(without(x.axes, both))
         return Labelled(self._b.arrange(x, (both, *rest)), ((axis,), *rest))
 
     def _group_of(self, position: Labelled, ends: Labelled) -> Labelled:

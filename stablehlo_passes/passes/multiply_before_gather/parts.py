@@ -13,6 +13,7 @@ from stablehlo_passes.analysis.axes import (
     Axes,
     AxisPool,
     Labelled,
+    before_converts,
     before_views,
     common,
     is_view,
@@ -25,7 +26,7 @@ from stablehlo_passes.analysis.lookups import Lookup, lookup_of
 from stablehlo_passes.ir import Op, Value, traits
 from stablehlo_passes.ir.ops import Compare, Convert, Reduce, Scatter, Slice
 from stablehlo_passes.ir.sharding import final_uses, unconstrained
-from stablehlo_passes.ir.types import DType, is_float
+from stablehlo_passes.ir.types import DType, is_float, with_entry
 from stablehlo_passes.ir.walks import source_of
 
 
@@ -56,7 +57,7 @@ class ResultPart(NamedTuple):
 
 
 def operand_parts(x: Labelled, pool: AxisPool, constants: ConstantValues) -> list[OperandPart]:
-    joined, dtypes = _unconverted(x)
+    joined, dtypes = before_converts(x, with_repeats=False)
     op = joined.value.producer
     if op is None or op.short_name != "concatenate" or not op.is_static:
         return [_gathered(OperandPart(Range(), x, []), constants)]
@@ -73,23 +74,12 @@ def _part(
     whole: Labelled, dim: int, start: int, part: Value, pool: AxisPool
 ) -> tuple[Range, Labelled]:
     where = Range(whole.layout[dim], start, pool.get((part, start), part.shape[dim]))
-    return where, Labelled(part, (*whole.layout[:dim], where.own, *whole.layout[dim + 1 :]))
-
-
-def _unconverted(x: Labelled) -> tuple[Labelled, list[DType]]:
-    """The tensor before any converts, and any views that repeat nothing."""
-    dtypes: list[DType] = []
-    while True:
-        if len((earlier := before_views(x, split=True)).axes) == len(x.axes):
-            x = earlier
-        if not isinstance(op := x.value.producer, Convert) or not op.is_static:
-            return x, dtypes
-        x, dtypes = Labelled(op.operand, x.layout), [op.result.dtype, *dtypes]
+    return where, Labelled(part, with_entry(whole.layout, dim, where.own))
 
 
 def _gathered(part: OperandPart, constants: ConstantValues) -> OperandPart:
     """With its `lookup`, if it repeats the rows of a smaller table."""
-    x, dtypes = _unconverted(part.tensor)
+    x, dtypes = before_converts(part.tensor, with_repeats=False)
     op, mask, fill = x.value.producer, None, None
     if op is not None and op.short_name == "select" and op.is_static:
         mask, picked, filler = op.operands

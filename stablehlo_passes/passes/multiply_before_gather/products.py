@@ -17,7 +17,7 @@ from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.ops import Dot
-from stablehlo_passes.ir.types import F16, I32, DType, accumulator_of
+from stablehlo_passes.ir.types import F16, I32, DType, accumulator_of, with_entry
 from stablehlo_passes.passes.multiply_before_gather.parts import OperandPart, Range, ResultPart
 
 _HIGHEST = Assembly("#stablehlo<precision HIGHEST>")
@@ -150,14 +150,11 @@ class Matmul:
 
     def _with_borders(self, table: Labelled, dim: int, rows: Axes, fill: float | None) -> Labelled:
         b, x = self._b.plain, table.value
-        shape = [1 if each == dim else size for each, size in enumerate(x.shape)]
         if fill is None:
-            first = b.slice_to(x, shape)
-            last = b.slice(x, [old - new for old, new in zip(x.shape, shape, strict=True)], x.shape)
+            first, last = (b.slice_along(x, {dim: range(n, n + 1)}) for n in (0, x.shape[dim] - 1))
         else:
-            first = last = b.full(x.type.with_shape(shape), fill)
-        layout = (*table.layout[:dim], rows, *table.layout[dim + 1 :])
-        return Labelled(b.concatenate([first, x, last], dim), layout)
+            first = last = b.full(x.type.with_shape(with_entry(x.shape, dim, 1)), fill)
+        return Labelled(b.concatenate([first, x, last], dim), with_entry(table.layout, dim, rows))
 
     def _cut(self, x: Labelled, where: Range) -> Labelled:
         layout = x.layout
@@ -166,10 +163,9 @@ class Matmul:
         value, dim = self._b.arrange(x, layout), layout.index(where.whole)
         if self._context.shardings.splits(value, [dim]):
             raise Declined("the weights are sharded along the dimension that would be cut")
-        starts, limits = [0] * value.rank, list(value.shape)
-        starts[dim], limits[dim] = where.start, where.start + size_of(where.own)
-        part = self._b.plain.slice(value, starts, limits)
-        return Labelled(part, (*layout[:dim], where.own, *layout[dim + 1 :]))
+        kept = range(where.start, where.start + size_of(where.own))
+        part = self._b.plain.slice_along(value, {dim: kept})
+        return Labelled(part, with_entry(layout, dim, where.own))
 
     def _joined(self, terms: Sequence[Labelled], parts: Sequence[OperandPart]) -> Labelled:
         whole = parts[0].where.whole

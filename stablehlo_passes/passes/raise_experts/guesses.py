@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from stablehlo_passes.analysis.axes import Axes, AxisPool, Labelled, flatten, without
+from stablehlo_passes.analysis.axes import Axes, AxisPool, flatten, without
 from stablehlo_passes.analysis.constant_values import ConstantValues
 from stablehlo_passes.analysis.lookups import lookup_of
 from stablehlo_passes.analysis.tracking import Place, Tracked, across, sources
@@ -94,7 +94,7 @@ def _guesses(op: Op, constants: ConstantValues, pool: AxisPool) -> list[Guess]:
 def _starts(op: Op, constants: ConstantValues, pool: AxisPool) -> Iterator[tuple[Tracked, Axes]]:
     """A tensor with all its axes followed, and those along which the op chooses few."""
     value = op.operand if isinstance(op, Gather) else op.result
-    x = Labelled(value, tuple(map(pool.get, range(value.rank), value.shape)))
+    x = pool.labelled(value, range(value.rank))
     if isinstance(op, Compare):
         tracked = Tracked.of(x, x.axes)
         for experts in filter(None, x.layout):
