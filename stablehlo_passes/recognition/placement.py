@@ -26,6 +26,8 @@ class Placement:
     mesh: Mesh | None = None
     manual_axes: tuple[MeshAxis, ...] = ()
     sharded: dict[Axis, tuple[MeshAxis, ...]] = field(default_factory=dict)
+    is_open: bool = False
+    """Whether XLA stays free to shard any dimension along the mesh's other axes."""
 
     @staticmethod
     def like(model: Labelled, shardings: Shardings, what: str) -> "Placement":
@@ -99,6 +101,7 @@ class Placement:
                 for axes, (_, dtype) in zip(wide, results, strict=True)
             ],
             local_body,
+            self.is_open,
         )
         pairs = zip(values, wide, strict=True)
         return [outer.reduce("add", Labelled(x, spread(axes)), parts.values()) for x, axes in pairs]

@@ -1,20 +1,22 @@
 """Chooses the axis along which a product and its users are split, on one device or on a mesh."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from stablehlo_passes.analysis.axes import AxisPool
+from stablehlo_passes.analysis.axes import AxisPool, Labelled
 from stablehlo_passes.analysis.constant_values import ConstantValues
+from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.analysis.rows import RowPlan, plan_rows
 from stablehlo_passes.analysis.shardings import Shardings
-from stablehlo_passes.analysis.tracking import Place, Tracked
+from stablehlo_passes.analysis.tracking import Place
 from stablehlo_passes.backends.chunks.loop import chunk_size, in_chunks
 from stablehlo_passes.backends.chunks.parts import PartBuilder
 from stablehlo_passes.composites.cross_entropy import Logits
 from stablehlo_passes.errors import Declined
-from stablehlo_passes.ir import Builder, Value, sharding
+from stablehlo_passes.ir import Builder, Value
 from stablehlo_passes.ir.ops import Reshape, ShardingConstraint
 from stablehlo_passes.ir.sharding import Mesh, MeshAxis, shard_count
+from stablehlo_passes.recognition.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -54,29 +56,16 @@ class Splitting:
         if self.mesh is None:
             return in_chunks(b, self.plan, chunk_size(self.plan.total, self.chunks))
         # In a loop that XLA partitions, the devices would add up each chunk's gradient by itself.
-        plan, count = self.plan, shard_count(self.axes)
-        results = [
-            (x.value.type, self._dims(x))
-            if x.places
-            else (x.value.type.with_shape((count, *x.value.shape)), (self.axes, *self._dims(x)))
-            for x in plan.outputs
-        ]
-        operands = [(part.value, self._dims(part)) for part in plan.inputs]
-        values = sharding.manual_computation(
-            b,
-            self.mesh,
-            self.axes,
-            operands,
-            results,
-            lambda *shards: self._on_shard(b, shards),
-            is_open=True,
-        )
-        pairs = zip(values, plan.outputs, strict=True)
-        return [x if part.places else b.reduce("add", x, [0]) for x, part in pairs]
+        placement = Placement(self.mesh, self.axes, {self.plan.axis: self.axes}, is_open=True)
+        inputs = [x.labelled() for x in self.plan.inputs]
+        outputs = [x.labelled() for x in self.plan.outputs]
 
-    def _dims(self, part: Tracked) -> sharding.Dims:
-        along = {rows.dim for rows in part.places}
-        return tuple(self.axes if dim in along else () for dim in range(part.value.rank))
+        def body(inner: LabelledBuilder, shards: Mapping[Labelled, Labelled]) -> list[Labelled]:
+            values = self._on_shard(b, [inner.arrange(shards[x], x.layout) for x in inputs])
+            return [Labelled(value, x.layout) for value, x in zip(values, outputs, strict=True)]
+
+        results = placement.per_shard(b, inputs, [(x.axes, x.value.dtype) for x in outputs], body)
+        return list(map(LabelledBuilder(b).arrange, results, (x.layout for x in outputs)))
 
     def _on_shard(self, b: Builder, shards: Sequence[Value]) -> list[Value]:
         """Builds the ops whole, only to plan them and to build them again in chunks."""
@@ -86,9 +75,7 @@ class Splitting:
         whole = builder.build(dict(zip(plan.inputs, shards, strict=True)))
         local = self.logits.among(b.created[start:], whole)
         best = _best_plan(_plans(local, _candidates(local, local.token_dims)), self.chunks)
-        results = in_chunks(b, best, chunk_size(best.total, self.chunks))
-        pairs = zip(results, plan.outputs, strict=True)
-        return [x if part.places else b.reshape(x, (1, *x.shape)) for x, part in pairs]
+        return in_chunks(b, best, chunk_size(best.total, self.chunks))
 
 
 def sharded_tokens(
