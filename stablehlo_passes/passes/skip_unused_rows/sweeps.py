@@ -8,6 +8,7 @@ result may lead to other accesses to the same rows, which then join the plan.
 from abc import ABC, abstractmethod
 from bisect import insort
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import ClassVar
 
 from stablehlo_passes.analysis.constant_values import ConstantValues
@@ -48,6 +49,7 @@ class Sweep(ABC):
         self._root, self._selection, self._constants = root, selection, constants
         self._block, self._stops = root.op.block, stops
         self._known: dict[Tracked, bool] = {}
+        self._step = cache(self._find_step)
 
     def plan(self) -> Plan:
         plan: Plan = {}
@@ -62,7 +64,8 @@ class Sweep(ABC):
             ):
                 continue
             plan[op], self._known[step.result] = step, True
-            sources = [(y.value.producer, y) for y in step.operands if y.places]
+            operands = (y for y in step.operands if self.is_backward or self._known.get(y))
+            sources = [(y.value.producer, y) for y in operands if y.places]
             readers = [(user, y) for y in step.results if y.places for user in y.value.users]
             for other, y in sources + readers:
                 if other and other.block == self._block and (other, y) not in seen:
@@ -70,7 +73,7 @@ class Sweep(ABC):
                     insort(pending, (other, y), key=lambda pair: in_block_order(pair[0]))
         return {op: plan[op] for op in sorted(plan, key=in_block_order)}
 
-    def _step(self, op: Op | None, x: Tracked) -> Step | None:
+    def _find_step(self, op: Op | None, x: Tracked) -> Step | None:
         if op is None or op in self._stops or op.block != self._block:
             return None
         for access in accesses_of(op, self._constants):
@@ -123,7 +126,8 @@ class NonzeroRows(Sweep):
             return all(self._has_property(x, depth) for x in terms)
 
         if isinstance(op, Dot) or name == "multiply":
-            return are_zero(step.operands[:1]) or are_zero(step.operands[1:])
+            known_first = sorted(step.operands, key=lambda x: not self._known.get(x))
+            return any(self._has_property(x, depth) for x in known_first)
         if name == "divide":  # Zero over zero is a NaN, which a program may well test for.
             is_plain = is_float(op.result.dtype) and not are_zero(step.operands[1:])
             return is_plain and are_zero(step.operands[:1])
