@@ -1,7 +1,7 @@
 """Shardy's attributes and ops."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, TypeGuard
@@ -72,6 +72,8 @@ def propagate(module: Module) -> dict[Value, Sharding] | None:
         if (index := op.attribute(_TAG)) is not None:
             for value, raw in _annotations(op, ops[index]):
                 shardings[value] = read(raw, copy)
+            if op.name == ShardMap.NAME:
+                shardings.update(_of_shards(op, ops[index], partial(read, source=copy)))
 
     # Propagation replaces each constraint, tag and all. An open one takes after its operand.
     for op in ops:
@@ -106,6 +108,19 @@ def _annotations(op: Op, original: Op) -> list[tuple[Value, Any]]:
             per_value = sdy.TensorShardingPerValueAttr(attributes[name]).shardings
             return list(zip(original.results, per_value, strict=False))
     return []
+
+
+def _of_shards(
+    op: Op, original: Op, read: Callable[[Any], Sharding]
+) -> Iterator[tuple[Value, Sharding]]:
+    """The arguments of a `shard_map`'s body that XLA spreads over the mesh's remaining axes."""
+    [body] = original.regions
+    manual = enclosing_manual_axes(body.first_op)
+    per_value = sdy.TensorShardingPerValueAttr(op.raw.attributes["in_shardings"]).shardings
+    for argument, whole in zip(body.arguments, map(read, per_value), strict=True):
+        dims = tuple(tuple(axis for axis in dim if axis.name not in manual) for dim in whole.dims)
+        if any(dims):
+            yield argument, Sharding(whole.mesh, dims)
 
 
 def _read(raw: Any, source: Module, destination: Module) -> Sharding:
