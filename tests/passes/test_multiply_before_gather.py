@@ -113,6 +113,14 @@ def test_parts_that_cancel_are_as_accurate_as_before(dtype):
     assert relative_error(run(text, arguments)[0], exact) <= jnp.finfo(dtype).eps / 2
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_the_edges_own_part_is_not_rounded_before_it_cancels(target):
+    w = np.concatenate([W[:D], -W[:D], W[D : 2 * D] * 0])
+    arguments = *(x.astype(jnp.bfloat16) for x in (NODES + 50, EDGES + 50, w)), SENDERS, RECEIVERS
+    text = shp.rewrite(lower(edge_layer, *arguments), f"simplify,{PASS}", target=target).text
+    assert relative_error(run(text, arguments)[0], in_float64(edge_layer, *arguments)) <= 2**-8
+
+
 def test_a_deterministic_target_gets_no_new_scatter():
     def gradient(nodes, edges, index):
         return nodes[index].T @ edges

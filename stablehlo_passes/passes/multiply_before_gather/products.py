@@ -17,7 +17,7 @@ from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Value
 from stablehlo_passes.ir.attributes import Assembly
 from stablehlo_passes.ir.ops import Dot
-from stablehlo_passes.ir.types import F16, I32, DType, accumulator_of, with_entry
+from stablehlo_passes.ir.types import I32, DType, accumulator_of, with_entry
 from stablehlo_passes.passes.multiply_before_gather.parts import OperandPart, Range, ResultPart
 
 _HIGHEST = Assembly("#stablehlo<precision HIGHEST>")
@@ -70,9 +70,8 @@ class Matmul:
     def _term(self, part: OperandPart, other: Labelled, summed: Axes) -> Labelled:
         b, lookup = self._b, part.lookup
         if lookup is None or not self._can_move(part):
-            # One term of a sum may overflow f16 where the sum does not.
-            dtype = self._wide if self._op.result.dtype == F16 else self._op.result.dtype
-            return self._dot(reduce(b.convert, part.dtypes, part.tensor), other, summed, dtype)
+            # The terms may cancel, so none is rounded before they are added.
+            return self._dot(reduce(b.convert, part.dtypes, part.tensor), other, summed, self._wide)
         self._require_unsharded(lookup)
         rows = (Axis(size_of(lookup.rows) + 2, "rows"),)
         table = self._with_borders(lookup.table, lookup.dim, rows, part.fill)
