@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from stablehlo_passes.analysis.cost import Change
 from stablehlo_passes.analysis.pricing.rates import CPU
-from stablehlo_passes.errors import decline_if_any
+from stablehlo_passes.errors import Declined, decline_if_any
 from stablehlo_passes.framework.passes import Gain, PassContext
 from stablehlo_passes.framework.rule import Rewrite, Rule
 from stablehlo_passes.ir import Op, Value, walls
@@ -59,6 +59,10 @@ class RepeatCentering(Rule[Elementwise]):
         decline_if_any(walls.between([x, repeated.operand, *others], product.results))
         if repeated.operand.is_partial_sum or x.is_partial_sum:
             return None  # Behind a barrier, XLA would add it up twice.
+        placed = (x, centered, *product.operands, product.result)
+        for dim in range(x.rank):
+            if len({frozenset(context.shardings.axes(each, [dim])) for each in placed}) > 1:
+                raise Declined("the norm's input and its gradient are sharded differently")
         b.insert_before(product)
         again = b.clone(op, [x, b.clone(repeated, b.barrier(repeated.operand)).result]).result
         new = b.clone(product, [each if each in others else again for each in product.operands])

@@ -67,3 +67,24 @@ def test_a_sharded_batch_needs_no_more_collectives():
     values = normal((4,), "float32"), normal((8, 4, 4, 4), "float32")
     report = sharded_report(f"simplify,{PASS}", gradient(), *on_a_mesh(values, [(), ("data",)]))
     assert report.rewrites(PASS)
+
+
+@pytest.mark.parametrize("pinned", ["centered", "output"])
+def test_a_tensor_that_changes_its_sharding_in_the_norm_stays_stored(pinned):
+    values = (normal(shape, "float32") for shape in [(64,), (16, 8, 64), (16, 8, 64)])
+    scale, x, dy = on_a_mesh(values, [(), ("data",), (None, None, "data")])
+
+    def pin(name, value):
+        return jax.lax.with_sharding_constraint(value, dy.sharding) if name == pinned else value
+
+    def norm(scale, x):
+        mean = x.mean((0, 1))
+        factor = jax.lax.rsqrt((x * x).mean((0, 1)) - mean * mean + 1e-5) * scale
+        return pin("output", pin("centered", x - mean) * factor)
+
+    def step(scale, x, dy):
+        y, pull = jax.vjp(norm, scale, x)
+        return y, pull(dy)
+
+    [decline] = sharded_report(f"simplify,{PASS}", step, scale, x, dy).declines(PASS)
+    assert "sharded differently" in decline.message
