@@ -96,7 +96,9 @@ def _require_even_taps(filters: Array) -> None:
     energy = np.einsum("hwio,hwio->hwo", filters, filters, dtype=np.float64)
     if not np.isfinite(energy).all():
         raise Declined(Reason("its weights are not finite", Cause.INHERENT))
-    if (energy.max((0, 1)) > _MOST_UNEVEN**2 * energy.min((0, 1))).any():
+    # A mask may also cover only some channels. Trained weights have a few zeros by chance at most.
+    is_masked = np.sum((filters == 0) & filters.any((0, 1))) >= min(filters.shape[2:])
+    if is_masked or (energy.max((0, 1)) > _MOST_UNEVEN**2 * energy.min((0, 1))).any():
         text = "a filter all but ignores some pixels, which would reach its result by rounding"
         raise Declined(Reason(text, Cause.INHERENT))
 

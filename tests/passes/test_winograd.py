@@ -71,6 +71,13 @@ def test_a_masked_or_infinite_tap_is_declined(value, reason):
     assert not report.rewrites(PASS) and reason in report.format(verbose=True)
 
 
+def test_a_tap_that_is_masked_for_one_input_channel_is_declined():
+    w = np.array(W)
+    w[1, 1, 3] = 0
+    [decline] = frozen(conv, w).report(X).declines(PASS)
+    assert "ignores some pixels" in decline.message
+
+
 @pytest.mark.parametrize("options", [{"strides": (2, 2)}, {"rhs_dilation": (2, 2)}])
 def test_strides_and_dilations_stay(options):
     assert not frozen(partial(conv, **options), W).report(X).rewrites(PASS)
