@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stablehlo_passes.analysis.convolutions import runs_as_plain_loops_on_cpu
+from stablehlo_passes.analysis.convolutions import channels_last, runs_as_plain_loops_on_cpu
 from stablehlo_passes.errors import Declined
 from stablehlo_passes.framework.passes import PassContext
 from stablehlo_passes.ir import Builder, Value
@@ -40,6 +40,19 @@ def guarded(b: Builder, fast: Value, weights: Value, original: Callable[[], Valu
     is_right = b.compare("LT", b.elementwise("abs", total), math.inf)
     branches = (lambda: [fast]), (lambda: [original()])
     return b.if_else(is_right, [fast.type], *branches, {OWN_REGION: True})[0]
+
+
+def in_a_branch(b: Builder, conv: Convolution) -> Value:
+    """The convolution as XLA would have run it, which in a branch it does only channels-last.
+
+    Plain loops are slower than the library, and less accurate, since they add term by term.
+    """
+    if _skips_zeros(conv):
+        return b.clone(conv, conv.operands).result
+    x_axes, w_axes, y_axes = conv.dims.orders
+    x, w = b.transpose(conv.lhs, x_axes), b.transpose(conv.rhs, w_axes)
+    result = conv.result.type.with_shape(conv.result.shape[axis] for axis in y_axes)
+    return b.untranspose(b.convolution_like(conv, x, w, result, channels_last(conv)), y_axes)
 
 
 def _skips_zeros(conv: Convolution) -> bool:

@@ -85,7 +85,7 @@ class MultiplyPatches(Rule[Convolution]):
 def _shifting_both_operands(b: Builder, op: Convolution) -> Rewrite:
     op.require_no_wall()
     fast = cpu_filter_gradients.as_matmul(b, op)
-    result = cpu_borders.guarded(b, fast, fast, lambda: b.clone(op, op.operands).result)
+    result = cpu_borders.guarded(b, fast, fast, lambda: cpu_borders.in_a_branch(b, op))
     is_cached = cpu_filter_gradients.strip_of(op) is not None
     joining = Change(0, joining_seconds(cpu_filter_gradients.copied_elements(op), is_cached))
     return Rewrite(

@@ -56,10 +56,11 @@ def communicated_bytes(jitted, *arguments):
     )
 
 
-def sharded_report(name, function, *arguments, added_bytes=0):
+def sharded_report(name, function, *arguments, added_bytes=0, expected=None):
     """The report, once the pass is shown to keep the results and to add no communication."""
     stock, fast = jax.jit(function), shp.optimize(function, pipeline=name, fallback=False)
-    pairs = zip(*(jax.tree.leaves(f(*arguments)) for f in (fast, stock)), strict=True)
+    results = fast(*arguments), stock(*arguments) if expected is None else expected
+    pairs = zip(*map(jax.tree.leaves, results), strict=True)
     assert all(relative_error(*pair) <= BOUNDS["float32"] for pair in pairs)
     before, after = (communicated_bytes(f, *arguments) for f in (stock, fast))
     assert after <= before + added_bytes

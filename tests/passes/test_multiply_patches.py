@@ -107,6 +107,35 @@ def test_what_default_takes_of_a_training_step(image, kernel, rewritten):
     assert len(shp.rewrite(text, target="cpu").report.rewrites(PASS)) == rewritten
 
 
+def test_a_nan_leaves_the_other_channels_of_a_filter_s_gradient_as_accurate():
+    x, dy = normal((4, 96, 96, 8), "float32"), np.array(normal((4, 96, 96, 4), "float32", 1))
+    dy[0, 5, 5, 0] = np.nan
+    result = shp.rewrite(lower(partial(filter_gradient, taps=(3, 3)), x, dy), PASS, target="cpu")
+    assert "shifted" in result.report.rewrites(PASS)[0].message
+    exact = np.einsum("nhwi,nhwo->io", x, dy[..., 1:], dtype=np.float64)
+    assert relative_error(run(result.text, x, dy)[0][1, 1, :, 1:], exact) < 1e-6
+
+
+@pytest.mark.parametrize("spec", [("data", "model"), (("data", "model"),)], ids=["rows", "batch"])
+def test_a_shard_map_s_arguments_may_be_sharded_along_its_other_axes(spec):
+    values = normal((8, 16, 16, 8), "float32"), normal((8, 16, 16, 4), "float32", 1)
+    x, dy = on_a_mesh(values, [spec, spec])
+
+    @partial(
+        jax.shard_map,
+        mesh=x.sharding.mesh,
+        axis_names={"data"},
+        check_vma=False,
+        in_specs=jax.P("data"),
+        out_specs=jax.P("data"),
+    )
+    def gradient_of_each_shard(x, dy):
+        return filter_gradient(x, dy, (3, 3))[None]
+
+    report = sharded_report(PASS, gradient_of_each_shard, x, dy)
+    assert not any("shifted" in entry.message for entry in report.rewrites(PASS))
+
+
 def test_an_infinite_weight_in_a_loop_spoils_no_more_of_the_border():
     def looped(x, w):
         def layer(x, _):
@@ -128,5 +157,7 @@ def test_an_infinite_weight_in_a_loop_spoils_no_more_of_the_border():
 def test_only_the_batch_may_be_sharded(image, kernel, rewritten):
     values = normal((4, 8, 8, 4), "float32"), normal((3, 3, 2, 4), "float32")
     step = jax.grad(lambda x, w: (conv(x, w, feature_group_count=2) ** 2).sum(), (0, 1))
-    report = sharded_report(PASS, step, *on_a_mesh(values, [image, kernel]))
+    # Before 0.12, `jax.jit` itself gets this filter's gradient wrong if the images are sharded.
+    expected = in_float64(step, *values) if rewritten else None
+    report = sharded_report(PASS, step, *on_a_mesh(values, [image, kernel]), expected=expected)
     assert (len(report.rewrites(PASS)), len(report.declines(PASS))) == (rewritten, 3 - rewritten)
