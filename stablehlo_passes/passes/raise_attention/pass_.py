@@ -4,8 +4,8 @@
 
 `paths` finds a product that leads to a summed exponential. `tracing` follows all that is computed
 from it and proves which values are attention's results, `matching` checks that the composite can
-give them, and `emitting` replaces them. Before that, `loops` tries other forms of the loops that
-stack the scores or work in chunks.
+give them, and `emitting` replaces them. Before that, `preparing` tries other forms of the loops and
+`shard_map`s that save the scores or work in chunks.
 
 With `only-profitable`, the cost model prices the lowered calls with all the kernels around them.
 Under 16 queries or keys nothing is fused. Any estimated gain is enough in half precision without a
@@ -32,12 +32,11 @@ from stablehlo_passes.ir.ops import Call, Dot
 from stablehlo_passes.ir.types import F32
 from stablehlo_passes.passes.raise_attention.emitting.emitter import Emitter
 from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
-from stablehlo_passes.passes.raise_attention.loops.rewriting import LoopRewriter, Raised
 from stablehlo_passes.passes.raise_attention.matching.masking import BiasForm
 from stablehlo_passes.passes.raise_attention.matching.matcher import Match, Matcher
 from stablehlo_passes.passes.raise_attention.paths import Path, find_path
 from stablehlo_passes.passes.raise_attention.preparing.concatenations import split_sink_columns
-from stablehlo_passes.passes.raise_attention.preparing.shard_maps import recompute_scores
+from stablehlo_passes.passes.raise_attention.preparing.rewriting import Raised, RegionRewriter
 from stablehlo_passes.passes.raise_attention.survey import has_at_least, may_have_attention
 from stablehlo_passes.passes.raise_attention.tracing.tracer import trace_scores
 from stablehlo_passes.recognition.recognizer import Recognizer, Search
@@ -149,30 +148,15 @@ class RaiseAttention(Recognizer[Guess, Match]):
         Gives the reasons why an attention would not be fused even in such a form. They tell more
         than that its scores leave the loop or the `shard_map`.
         """
-        rewriter, refusals = search.context.rewriter, dict[Source | None, Declined]()
-
-        def try_out(exponential: Op, match: Match) -> None:
-            with rewriter.tentatively():
-                self.emit(match, Replacement(search.context, exponential))
-
-        def can_raise(exponential: Op) -> bool:
-            try:
-                return self.with_match(exponential, search, partial(try_out, exponential))
-            except Declined as refusal:
-                path = find_path(exponential)
-                refusals[path.product.source if path else None] = refusal
-                return False
-
+        rewriter, raise_in_draft = search.context.rewriter, partial(self._raise_in_draft, search)
         split_sink_columns(rewriter)
-        loops = LoopRewriter(search, partial(self._raise_in_draft, search), self.only_profitable)
-        refusals.update(loops.run())
-        recompute_scores(rewriter, can_raise)
+        refusals = RegionRewriter(search, raise_in_draft, self.only_profitable).run()
         simplify(rewriter)
         search.context.infer_shardings_again()
         return refusals
 
     def _raise_in_draft(self, search: Search, path: Path, is_priced: bool) -> Raised | None:
-        """Replaces an attention in a copy of a loop, and leaves the report to the caller."""
+        """Replaces an attention in a draft, and leaves the report to the caller."""
         raised: list[Raised] = []
 
         def replace(match: Match) -> None:

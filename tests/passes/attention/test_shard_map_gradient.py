@@ -15,7 +15,12 @@ from stablehlo_passes.framework.simplification.simplifier import simplify
 from stablehlo_passes.io import reading
 from stablehlo_passes.ir import Rewriter
 from stablehlo_passes.ir.sharding import ShardMap
-from stablehlo_passes.passes.raise_attention.preparing.shard_maps import recompute_scores
+from stablehlo_passes.passes.raise_attention.preparing.concatenations import (
+    paths_among,
+    split_sink_columns,
+)
+from stablehlo_passes.passes.raise_attention.preparing.draft import Draft
+from stablehlo_passes.passes.raise_attention.preparing.shard_maps import Recomputation, gradient_of
 from stablehlo_passes.pipelines import PASSES
 from tests.passes.attention.support import LOWEST, attend, reason_declined
 from tests.passes.attention.test_sharding import (
@@ -43,6 +48,21 @@ def simplified(text):
     rewriter = Rewriter(reading.read(text))
     simplify(rewriter)
     return rewriter
+
+
+def recompute_scores(rewriter):
+    """Whether the first shard_map's softmax goes into its gradient, whatever the matcher says."""
+    forward = next(op for op in rewriter.module.body.walk() if op.name == ShardMap.NAME)
+    [path] = paths_among(forward.regions[0].ops)
+    if not (backward := gradient_of(forward, path.product)):
+        return False
+    pair = Recomputation(rewriter, forward, backward, [path.product])
+    draft = Draft(rewriter, (forward, backward), pair.build())
+    is_recomputed = path.exponential.result in pair.copies[1]
+    draft.seal()
+    draft.keep()
+    split_sink_columns(rewriter)
+    return is_recomputed
 
 
 def square_residuals(module):
@@ -157,7 +177,7 @@ def test_a_sharding_that_stands_for_a_sum_is_a_wall():
     text = lower(training(model), *inputs(P("data")))
     text, count = re.subn(r"(in_shardings=\[<[^>]*)>", r'\1, unreduced={"model"}>', text)
     assert count == 2
-    assert not recompute_scores(simplified(text), lambda _: True)
+    assert not recompute_scores(simplified(text))
 
 
 def test_a_residual_that_is_sharded_otherwise_on_its_way_is_another_value():
@@ -169,7 +189,7 @@ def test_a_residual_that_is_sharded_otherwise_on_its_way_is_another_value():
         p = jax.shard_map(forward, mesh=mesh(), in_specs=P("data"), out_specs=P("data"))(q, k)
         return jax.shard_map(jnp.sin, mesh=mesh(), in_specs=P("model"), out_specs=P("model"))(p)
 
-    assert not recompute_scores(simplified(lower(model, *inputs(P("data"))[:2])), lambda _: True)
+    assert not recompute_scores(simplified(lower(model, *inputs(P("data"))[:2])))
 
 
 class Recompute(Pass):
@@ -180,7 +200,7 @@ class Recompute(Pass):
 
     def run(self, context):
         simplify(context.rewriter)
-        assert recompute_scores(context.rewriter, lambda _: True)
+        assert recompute_scores(context.rewriter)
         context.rewritten("computed the scores again")
 
 

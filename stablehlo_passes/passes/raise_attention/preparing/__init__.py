@@ -1,1 +1,1 @@
-"""Rewrites attention sinks and `shard_map` gradients into forms that can be traced."""
+"""Brings sinks, loops and `shard_map`s into forms that can be traced. Start at `rewriting.py`."""

@@ -13,17 +13,17 @@ from stablehlo_passes.ir import Op, Rewriter, Value
 from stablehlo_passes.ir.ops import Barrier, Dot
 from stablehlo_passes.ir.sharding import final_uses, unconstrained
 from stablehlo_passes.ir.walks import source_of
-from stablehlo_passes.passes.raise_attention.loops.draft import copy_loop, copy_ops, opaque
-from stablehlo_passes.passes.raise_attention.loops.twins import Twins
+from stablehlo_passes.passes.raise_attention.preparing.draft import copy_loop, copy_ops, opaque
 from stablehlo_passes.passes.raise_attention.preparing.residuals import Residuals, softmax_values
+from stablehlo_passes.passes.raise_attention.preparing.twins import Twins
 
 
-def gradient_of(forward: Turns, product: Dot) -> Turns | None:
+def gradient_of(forward: Turns, product: Dot) -> Op | None:
     """The loop that alone reads the stacks of that product's scores or softmax."""
     users = {use.op for x in stacks_of_softmax(forward, product) for use in final_uses(x)}
     backward = Turns.of(users.pop(), forward.constants) if len(users) == 1 else None
     if backward and backward.count == forward.count and backward.loop.block == forward.loop.block:
-        return backward
+        return backward.loop
     return None
 
 
@@ -45,7 +45,7 @@ class Recomputation:
         b: Rewriter,
         forward: Turns,
         backward: Turns,
-        products: list[Dot],
+        products: Sequence[Dot],
         shardings: Shardings,
     ) -> None:
         def gathers(op: Op) -> bool:
@@ -95,7 +95,7 @@ class Recomputation:
                     b.set_operand(op, position, renames[x])
         b.erase(stand_in)
         kept = {x: new[x] for x in forward.results if not self._is_only_for_the_gradient(x)}
-        return kept | {x: y for x, y in results.items() if x.is_used}
+        return kept | results
 
     def _is_free(self, x: Value) -> bool:
         """Whether the backward loop can have the value without a stack."""

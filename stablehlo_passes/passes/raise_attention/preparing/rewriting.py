@@ -1,10 +1,11 @@
-"""Tries other forms of the loops that hold attention, and keeps those in which it is fused.
+"""Tries other forms of the loops and `shard_map`s with attention, and keeps those that are fused.
 
-A loop over chunks is removed (`lanes`). A scan that stacks the scores has them computed again in
-its gradient (`scans`). A loop that does both gets both, or else the second alone.
+A loop over chunks is removed (`lanes`). A scan or a `shard_map` that passes the scores to its
+gradient has them computed again there (`scans`, `shard_maps`). A loop that does both gets both, or
+else the second alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,22 +20,19 @@ from stablehlo_passes.ir import Op, Source, Value
 from stablehlo_passes.ir.effects import OWN_REGION, is_pure, ops_outside_own_decompositions
 from stablehlo_passes.ir.ops import Barrier, Dot, While
 from stablehlo_passes.ir.precision import Rounding
+from stablehlo_passes.ir.sharding import ShardMap
 from stablehlo_passes.ir.types import is_float
 from stablehlo_passes.ir.walks import reach, source_of
 from stablehlo_passes.passes.raise_attention import reasons
 from stablehlo_passes.passes.raise_attention.lookalikes import find_lookalike
-from stablehlo_passes.passes.raise_attention.loops.draft import Draft, copy_loop, copy_ops
-from stablehlo_passes.passes.raise_attention.loops.lanes import Lanes
-from stablehlo_passes.passes.raise_attention.loops.scans import (
-    Recomputation,
-    gradient_of,
-    stacks_of_softmax,
-)
 from stablehlo_passes.passes.raise_attention.paths import Path
+from stablehlo_passes.passes.raise_attention.preparing import scans, shard_maps
 from stablehlo_passes.passes.raise_attention.preparing.concatenations import (
     paths_among,
     split_sink_columns,
 )
+from stablehlo_passes.passes.raise_attention.preparing.draft import Draft, copy_loop, copy_ops
+from stablehlo_passes.passes.raise_attention.preparing.lanes import Lanes
 from stablehlo_passes.recognition.recognizer import Search
 
 _LARGEST_BIAS = 1 << 31
@@ -53,28 +51,28 @@ class Raised(NamedTuple):
 
 @dataclass(frozen=True)
 class _Attempt:
-    loops: tuple[While, ...]
-    """A loop, and its gradient if that reads the scores."""
+    originals: tuple[Op, ...]
+    """A loop or a `shard_map`, and its gradient if that reads the scores."""
     products: tuple[Dot, ...]
     removes_loops: bool
 
     def is_current(self) -> bool:
-        """Another draft may have made its loops dead, or equal to others."""
-        return not any(loop.is_erased for loop in self.loops)
+        """Another draft may have made its originals dead, or equal to others."""
+        return not any(op.is_erased for op in self.originals)
 
-    def without(self, product: Dot | None) -> "_Attempt | None":
-        """What to try next, after that product's attention or the whole attempt has failed."""
+    def without(self, failed: Container[Dot]) -> "_Attempt | None":
+        """What to try next, after the attentions of those products have failed."""
         if self.removes_loops:
-            return replace(self, removes_loops=False) if len(self.loops) == 2 else None
-        rest = tuple(x for x in self.products if x is not product)
-        return replace(self, products=rest) if product and rest else None
+            return replace(self, removes_loops=False) if len(self.originals) == 2 else None
+        rest = tuple(x for x in self.products if x not in failed)
+        return replace(self, products=rest) if rest else None
 
 
 _Copies = dict[Op, Dot]
 """Each product of q and k in a draft, with the original."""
 
 
-class LoopRewriter:
+class RegionRewriter:
     def __init__(
         self, search: Search, raise_at: Callable[[Path, bool], Raised | None], must_pay: bool
     ) -> None:
@@ -86,39 +84,46 @@ class LoopRewriter:
 
     def run(self) -> dict[Source | None, Declined]:
         """Gives the reasons why drafts were discarded, by the line of the attention's product."""
-        # Inner loops go first, since an outer one's draft copies them.
-        for depth in sorted({depth for depth, _ in self._loops()}, reverse=True):
-            attempts = list(self._attempts([x for at, x in self._loops() if at == depth]))
+        # Inner regions go first, since an outer one's draft copies them.
+        for depth in sorted({depth for depth, _ in self._regions()}, reverse=True):
+            attempts = list(self._attempts([x for at, x in self._regions() if at == depth]))
             while attempts:
                 attempts = self._try_all(attempts)
         return self._refusals
 
-    def _loops(self) -> list[tuple[int, While]]:
+    def _regions(self) -> list[tuple[int, Op]]:
         ops = ops_outside_own_decompositions(self._context.module)
-        loops = (op for op in ops if isinstance(op, While) and not op.attribute(OWN_REGION))
-        return [(len([*op.ancestors()]), op) for op in loops]
+        regions = (op for op in ops if isinstance(op, While) or op.name == ShardMap.NAME)
+        return [(len([*op.ancestors()]), op) for op in regions if not op.attribute(OWN_REGION)]
 
-    def _attempts(self, loops: list[While]) -> Iterator[_Attempt]:
-        taken: set[While] = set()
-        for loop in loops:
-            paths = paths_among(loop.body.ops)
-            products = [*dict.fromkeys(x.product for x in paths if _may_be_attention(x))]
-            turns = Turns.of(loop, self._constants) if products and loop not in taken else None
-            if turns is None or not _can_copy(loop):
+    def _attempts(self, regions: list[Op]) -> Iterator[_Attempt]:
+        """No two share an op."""
+        taken: set[Op] = set()
+        for op in regions:
+            paths, is_map = paths_among(op.regions[-1].ops), op.name == ShardMap.NAME
+            products = [*dict.fromkeys(x.product for x in paths if is_map or _may_be_attention(x))]
+            if not products or op in taken or not _can_copy(op):
                 continue
-            # A loop around several softmaxes is there for the memory of a whole model.
-            is_chunked = len(paths) == 1 and _works_on_chunks(turns, products[0])
-            # Chunks that fit the cache are what a CPU wants.
-            is_wanted = self._must_pay and self._context.target.is_cpu
-            is_chunked = is_chunked and not is_wanted and not self._slices_shards(loop)
-            gradients = {x: found.loop for x in products if (found := gradient_of(turns, x))}
-            backward = next(iter(gradients.values()), None)
-            if backward and backward not in taken and _can_copy(backward):
+            if is_map:
+                gradients, is_chunked = {x: shard_maps.gradient_of(op, x) for x in products}, False
+            elif turns := Turns.of(op, self._constants):
+                gradients = {x: scans.gradient_of(turns, x) for x in products}
+                # A loop around several softmaxes is there for the memory of a whole model.
+                is_chunked = len(paths) == 1 and self._may_remove(turns, products[0])
+            else:
+                continue
+            backward = next((x for x in gradients.values() if x and x not in taken), None)
+            if backward and _can_copy(backward):
                 taken.add(backward)
-                stacking = tuple(x for x in gradients if gradients[x] is backward)
-                yield _Attempt((loop, backward), stacking, is_chunked and _is_plain(backward))
-            elif is_chunked and not stacks_of_softmax(turns, products[0]):
-                yield _Attempt((loop,), tuple(products), removes_loops=True)
+                passing = tuple(x for x in products if gradients[x] is backward)
+                yield _Attempt((op, backward), passing, is_chunked and _is_plain(backward))
+            elif is_chunked and not scans.stacks_of_softmax(self._turns(op), products[0]):
+                yield _Attempt((op,), tuple(products), removes_loops=True)
+
+    def _may_remove(self, turns: Turns, product: Dot) -> bool:
+        if self._must_pay and self._context.target.is_cpu:
+            return False  # Chunks that fit the cache are what a CPU wants.
+        return _works_on_chunks(turns, product) and not self._slices_shards(turns.loop)
 
     def _slices_shards(self, loop: While) -> bool:
         """Whether the chunked axis is sharded. All chunks at once would need other collectives."""
@@ -144,14 +149,14 @@ class LoopRewriter:
                 drafts.append((attempt, draft, copies))
             else:
                 draft.discard()
-                following.append(attempt.without(None))
+                following.append(attempt.without(attempt.products))
         context.module.is_simplified = False
         simplify(self._b)
         context.infer_shardings_again()
         try:
             for attempt, draft, copies in drafts:
                 if attempt.is_current():
-                    with context.attempt(attempt.loops[0]):
+                    with context.attempt(attempt.originals[0]):
                         following.append(self._judge(attempt, draft, copies))
         finally:
             for _, draft, _ in drafts:
@@ -162,20 +167,17 @@ class LoopRewriter:
 
     def _draft(self, attempt: _Attempt) -> tuple[Draft, _Copies]:
         """It has no copies if it could not be built."""
-        b, loop = self._b, attempt.loops[0]
+        b, loop = self._b, attempt.originals[0]
         made: tuple[dict[Value, Value], ...]
-        if len(attempt.loops) == 2:
-            forward, backward = map(self._turns, attempt.loops)
-            pair = Recomputation(
-                b, forward, backward, list(attempt.products), self._context.shardings
-            )
+        if len(attempt.originals) == 2:
+            pair = self._recomputation(loop, attempt.originals[1], attempt.products)
             results, made = pair.build(), pair.copies
         else:
+            assert isinstance(loop, While)
             b.insert_before(loop)
             made = (self._apart_from_the_forward_pass(loop),)
-            new = copy_loop(b, loop, lambda: copy_ops(b, loop.body.ops[:-1], made[0]), made[0])
-            results = {x: y for x, y in new.items() if x.is_used}
-        draft = Draft(b, attempt.loops, results)
+            results = copy_loop(b, loop, lambda: copy_ops(b, loop.body.ops[:-1], made[0]), made[0])
+        draft = Draft(b, attempt.originals, {x: y for x, y in results.items() if x.is_used})
         scores = {each[x.result]: x for each in made for x in attempt.products if x.result in each}
         try:
             if attempt.removes_loops:
@@ -184,6 +186,14 @@ class LoopRewriter:
             scores = {}
         draft.seal()
         return draft, {x.producer: y for x, y in scores.items() if x.producer}
+
+    def _recomputation(
+        self, forward: Op, backward: Op, products: tuple[Dot, ...]
+    ) -> scans.Recomputation | shard_maps.Recomputation:
+        if forward.name == ShardMap.NAME:
+            return shard_maps.Recomputation(self._b, forward, backward, products)
+        turns = self._turns(forward), self._turns(backward)
+        return scans.Recomputation(self._b, *turns, products, self._context.shardings)
 
     def _apart_from_the_forward_pass(self, loop: While) -> dict[Value, Value]:
         """New inputs for a gradient's loop that repeats the forward pass, as under a checkpoint.
@@ -221,32 +231,35 @@ class LoopRewriter:
 
     def _judge(self, attempt: _Attempt, draft: Draft, copies: _Copies) -> _Attempt | None:
         """Raises the attention in the draft, and keeps that or gives the next attempt."""
-        # The cost model can't take a loop with a side effect away, so there each call must pay.
-        prices_whole = all(map(is_pure, attempt.loops))
+        # Only a loop with no side effect is priced whole. In any other draft, each call must pay.
+        prices_whole = all(isinstance(op, While) and is_pure(op) for op in attempt.originals)
+        split_sink_columns(self._b, draft.ops)
+        paths: dict[Op, Path] = {path.product: path for path in paths_among(draft.ops)}
         raised: list[Raised] = []
-        culprit = None
+        refusals: dict[Dot, Declined] = {}
+        for product, original in copies.items():
+            if product.is_erased or original in refusals:
+                continue
+            try:
+                path = paths.get(product)
+                found = path and self._raise_at(path, self._must_pay and not prices_whole)
+                if not found or not product.is_erased:
+                    raise Declined(reasons.UNKNOWN_GRADIENT)
+                raised.append(found)
+            except Declined as refusal:
+                refusals[original] = refusal
         try:
-            split_sink_columns(self._b, draft.ops)
-            paths: dict[Op, Path] = {path.product: path for path in paths_among(draft.ops)}
-            for product in copies:
-                if not product.is_erased:
-                    culprit, path = copies[product], paths.get(product)
-                    found = path and self._raise_at(path, self._must_pay and not prices_whole)
-                    if not found or not product.is_erased:
-                        raise Declined(reasons.UNKNOWN_GRADIENT)
-                    raised.append(found)
-            culprit = None
-            if raised and prices_whole and self._must_pay:
+            if raised and not refusals and prices_whole and self._must_pay:
                 self._require_gain(draft, [x.form for x in raised])
-            if raised and attempt.removes_loops:
+            if raised and not refusals and attempt.removes_loops:
                 self._require_room(draft, raised)
         except Declined as refusal:
+            refusals = dict.fromkeys(attempt.products, refusal)
+        if refusals:
             self._b.roll_back()
             draft.discard()
-            self._refusals.update(
-                (x.source, refusal) for x in attempt.products if culprit in (x, None)
-            )
-            return attempt.without(culprit)
+            self._refusals.update((x.source, refusal) for x, refusal in refusals.items())
+            return attempt.without(refusals)
         for x in attempt.products:
             self._refusals.pop(x.source, None)
         if raised:
@@ -296,12 +309,12 @@ def _may_be_attention(path: Path) -> bool:
     return bool(path.product.dims.lhs_batch or find_lookalike(path.exponential))
 
 
-def _can_copy(loop: While) -> bool:
+def _can_copy(region: Op) -> bool:
     """A copy of a partial sum would not be known as one."""
-    return not any(x.is_partial_sum for op in loop.nested_ops() for x in op.results)
+    return not any(x.is_partial_sum for op in region.nested_ops() for x in op.results)
 
 
-def _is_plain(loop: While) -> bool:
+def _is_plain(loop: Op) -> bool:
     return is_pure(loop) and not any(op.wall for op in loop.nested_ops())
 
 

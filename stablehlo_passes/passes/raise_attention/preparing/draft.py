@@ -1,4 +1,4 @@
-"""New loops beside the old ones, which take their place only if that proves worthwhile."""
+"""New loops or `shard_map`s beside the old ones, which they replace only if that pays."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -59,15 +59,17 @@ def copy_ops(b: Rewriter, ops: Sequence[Op], copies: dict[Value, Value]) -> None
 
 
 class Draft:
-    """Each loop's replacement is wrapped in a `case` with one branch, its *holder*.
+    """Each original's replacement is wrapped in a `case` with one branch, its *holder*.
 
     So the simplifier merges no new op with an old one, and erasing the holders undoes it all.
     """
 
-    def __init__(self, b: Rewriter, loops: Sequence[While], results: Mapping[Value, Value]) -> None:
-        """`results` stand for those of the loops. The new ops are before the loop they replace."""
-        self._b, self.loops, self._old = b, loops, list(results)
-        b.insert_after(loops[-1])
+    def __init__(
+        self, b: Rewriter, originals: Sequence[Op], results: Mapping[Value, Value]
+    ) -> None:
+        """`results` stand for those of the originals. Each one's new ops are before it."""
+        self._b, self._originals, self._old = b, originals, list(results)
+        b.insert_after(originals[-1])
         self._anchor = opaque(b, list(results.values()))
         self.holders: list[Op] = []
         self._indices: list[Op] = []
@@ -85,18 +87,18 @@ class Draft:
         built, block = self._b.created, self._anchor.block
         self._b.commit()
         ops = sorted((x for x in built if not x.is_erased and x.block == block), key=in_block_order)
-        for loop in self.loops:
-            own = [op for op in ops if op.block == block and op.precedes(loop)]
-            self.holders += [self._hold(own, loop)] if own else []
+        for original in self._originals:
+            own = [op for op in ops if op.block == block and op.precedes(original)]
+            self.holders += [self._hold(own, original)] if own else []
         self._b.created.clear()
 
-    def _hold(self, ops: Sequence[Op], loop: Op) -> Op:
+    def _hold(self, ops: Sequence[Op], original: Op) -> Op:
         b, inside = self._b, {inner for op in ops for inner in (op, *op.nested_ops())}
         uses = {
             x: [use for use in x.uses if use.op not in inside] for op in ops for x in op.results
         }
         leaving = [x for x in uses if uses[x]]
-        b.insert_before(loop)
+        b.insert_before(original)
         index = opaque(b, [], [TensorType((), I32)])
         holder = b.create("stablehlo.case", index.results, [x.type for x in leaving], regions=1)
         b.move_before(ops, b.fill_region(holder, 0, [], lambda: leaving).terminator)
@@ -108,10 +110,10 @@ class Draft:
 
     def keep(self) -> None:
         self._b.replace_values(self.replacements)
-        for loop in reversed(self.loops):
-            if not loop.is_erased:  # One with a collective in it is never taken for dead.
-                read = [x.producer for x in loop.values_read]
-                self._b.erase(loop)
+        for original in reversed(self._originals):
+            if not original.is_erased:  # One with a collective in it is never taken for dead.
+                read = [x.producer for x in original.values_read]
+                self._b.erase(original)
                 self._b.erase_if_dead(read)
         for holder in self.holders:
             if not holder.is_erased:
