@@ -55,10 +55,12 @@ def test_what_is_left_to_xla(queries):
 
 
 @pytest.mark.xla_gpu
-@pytest.mark.parametrize("function", [jax.nn.dot_product_attention, repeated])
-def test_xla_copies_no_cache(function):
+@pytest.mark.parametrize(
+    ("function", "queries"), [(jax.nn.dot_product_attention, 1), (repeated, 1), (repeated, 3)]
+)
+def test_xla_copies_no_cache(function, queries):
     q, cache = (
-        jax.ShapeDtypeStruct((16, n, h, 128), jnp.bfloat16) for n, h in [(1, 32), (4096, 8)]
+        jax.ShapeDtypeStruct((16, n, h, 128), jnp.bfloat16) for n, h in [(queries, 32), (4096, 8)]
     )
     text = lower(function, q, cache, cache)
     before, after = map(offline_gpu.compile_for_h100, (text, shp.rewrite(text, target="cuda").text))
