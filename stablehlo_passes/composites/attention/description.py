@@ -78,6 +78,11 @@ def operand_layouts(roles: Roles) -> dict[str, Layout]:
     return {"q": roles.q, "k": roles.k, "v": roles.v, **optional}
 
 
+class Outputs(NamedTuple):
+    out: Labelled
+    lse: Labelled
+
+
 class Residuals(NamedTuple):
     """What the gradients need beside the operands. `lse` is f32, and zero in an empty row."""
 

@@ -12,6 +12,7 @@ from stablehlo_passes.composites.attention.description import (
     EmptyRows,
     Gradients,
     Options,
+    Outputs,
     Residuals,
 )
 from stablehlo_passes.composites.attention.roles import Roles
@@ -74,8 +75,7 @@ class Formula:
     def lse(self) -> Labelled:
         return self.b.add(self.softmax.peak, self.b.elementwise("log", self.softmax.total))
 
-    def forward(self) -> tuple[Labelled, Labelled]:
-        """Gives `out` and `lse`."""
+    def forward(self) -> Outputs:
         _, exponentials, total = self.softmax
         sums = self.product(self.dropped(exponentials), self.attention.v, self.roles.keys)
         out = self.b.divide(sums, total)
@@ -135,13 +135,11 @@ class Formula:
 
     # The rows that see no key. A back end needs these steps too: no kernel has them.
 
-    def with_empty_rows(
-        self, build_out: Callable[[], Labelled], lse: Labelled
-    ) -> tuple[Labelled, Labelled]:
+    def with_empty_rows(self, build_out: Callable[[], Labelled], lse: Labelled) -> Outputs:
         """Gives `out` and `lse`, with whatever they hold in the empty rows replaced."""
         b, a, empty = self.b, self.attention, self.attention.empty
         if empty is None:
-            return build_out(), lse
+            return Outputs(build_out(), lse)
 
         def filled() -> list[Labelled]:
             out = build_out()
@@ -155,7 +153,7 @@ class Formula:
             [out] = b.if_any(empty, [(self.roles.out, a.dtype)], filled, lambda: [build_out()])
         else:
             [out] = filled()
-        return out, b.select(empty, 0, lse)
+        return Outputs(out, b.select(empty, 0, lse))
 
     def without_empty_rows(self, residuals: Residuals) -> Residuals:
         b, empty = self.b, self.attention.empty

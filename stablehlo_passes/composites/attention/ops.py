@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stablehlo_passes.analysis.axes import Labelled, Layout, without
+from stablehlo_passes.analysis.axes import Labelled, Layout, flatten, without
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder
 from stablehlo_passes.composites.attention import doubts
 from stablehlo_passes.composites.attention.description import (
@@ -14,6 +14,7 @@ from stablehlo_passes.composites.attention.description import (
     Form,
     Gradients,
     Options,
+    Outputs,
     Residuals,
     operand_layouts,
 )
@@ -43,27 +44,19 @@ def forward(
 
     Training always has `lse`. Inference can have it only beside a bias.
     """
-    roles, with_lse = attention.roles, with_lse or is_training
     has_doubt = doubts.can_be_doubted(attention, is_backward=False)
-    instance = Instance(attention, None, with_lse, is_training, has_doubt)
-    (out, *lse), doubt = _emit(b, instance, [roles.out, roles.rows])
-    return out, lse[0] if with_lse else None, doubt
+    instance = Instance(attention, None, with_lse or is_training, is_training, has_doubt)
+    results, doubt = _emit(b, instance)
+    return results["out"], results.get("lse"), doubt
 
 
 def backward(
     b: LabelledBuilder, attention: Attention, residuals: Residuals, with_d_bias: bool
 ) -> tuple[Gradients, Labelled | None]:
     """With the doubt, which is also true if the forward op's was."""
-    roles, bias = attention.roles, attention.bias
-    layouts = {"q": roles.q, "k": roles.k, "v": roles.v}
-    if with_d_bias and bias:
-        layouts["bias"] = smallest(roles.scores, bias.axes)
-    if attention.sink:
-        layouts["sink"] = roles.rows
     has_doubt = doubts.can_be_doubted(attention, is_backward=True)
-    instance = Instance(attention, residuals, with_d_bias, True, has_doubt)
-    results, doubt = _emit(b, instance, list(layouts.values()))
-    return Gradients(**dict(zip(layouts, results, strict=True))), doubt
+    results, doubt = _emit(b, Instance(attention, residuals, with_d_bias, True, has_doubt))
+    return Gradients(**results), doubt
 
 
 @dataclass(frozen=True)
@@ -109,49 +102,41 @@ class Instance:
             dropout_size=a.keep.value.type.size if a.keep else 0,
         )
 
-    def forward_results(self, b: LabelledBuilder, out: Labelled, lse: Labelled) -> list[Value]:
-        """In the op's layouts and types."""
-        a = self.attention
-        results = [(out, a.roles.out, a.dtype), (lse, a.roles.rows, F32)]
-        return _arranged(b, results[: 1 + self.has_optional_result])
+    @property
+    def result_types(self) -> dict[str, tuple[Layout, DType]]:
+        """By name and in order, without the doubt."""
+        a, roles = self.attention, self.attention.roles
+        if not self.residuals:
+            lse = {"lse": (roles.rows, F32)} if self.has_optional_result else {}
+            return {"out": (roles.out, a.dtype), **lse}
+        types = {"q": (roles.q, a.dtype), "k": (roles.k, a.dtype), "v": (roles.v, a.dtype)}
+        if self.has_optional_result and a.bias:
+            types["bias"] = smallest(roles.scores, a.bias.axes), a.bias.value.dtype
+        return types | ({"sink": (roles.rows, F32)} if a.sink else {})
 
-    def backward_results(self, b: LabelledBuilder, gradients: Gradients) -> list[Value]:
-        a = self.attention
-        pairs = zip(gradients[:3], (a.q, a.k, a.v), strict=True)
-        results = [(gradient, x.layout, a.dtype) for gradient, x in pairs]
-        if self.has_optional_result and a.bias and gradients.bias:
-            shared = without(gradients.bias.axes, a.bias.axes)
-            total = b.reduce("add", b.convert(gradients.bias, F32), shared)
-            results.append((total, a.bias.layout, a.bias.value.dtype))
-        if gradients.sink:
-            results.append((gradients.sink, a.roles.rows, F32))
-        return _arranged(b, results)
+    def results(self, b: LabelledBuilder, found: Outputs | Gradients) -> list[Value]:
+        """In the op's layouts and types, without the doubt."""
+        results = []
+        for name, (layout, dtype) in self.result_types.items():
+            x = getattr(found, name)
+            if name == "bias":
+                x = b.reduce("add", b.convert(x, F32), without(x.axes, flatten(layout)))
+            results.append(b.arrange(b.convert(x, dtype), layout))
+        return results
 
-    def results_with_doubt(
-        self, b: LabelledBuilder, found: Gradients | tuple[Labelled, Labelled]
-    ) -> list[Value]:
+    def results_with_doubt(self, b: LabelledBuilder, found: Outputs | Gradients) -> list[Value]:
         """All the op's results, for a back end that adds no doubt of its own."""
-        a, tests = self.attention, []
-        if isinstance(found, Gradients):
-            assert self.residuals
-            results, lse = self.backward_results(b, found), self.residuals.lse
-            if a.bias:
-                tests.append(doubts.gradient_got_through(b, a, found.q))
-        else:
-            results, lse = self.forward_results(b, *found), found[1]
-        if a.bias:
-            tests.append(doubts.hidden_key_got_through(b, lse))
+        a, results, tests = self.attention, self.results(b, found), []
+        if a.bias and isinstance(found, Outputs):
+            tests.append(doubts.hidden_key_got_through(b, found.lse))
+        if a.bias and isinstance(found, Gradients) and self.residuals:
+            tests.append(doubts.gradient_got_through(b, a, found.q))
+            tests.append(doubts.hidden_key_got_through(b, self.residuals.lse))
         return [*results, b.either(*tests).value] if self.has_doubt else results
 
 
-def _arranged(b: LabelledBuilder, results: Sequence[tuple[Labelled, Layout, DType]]) -> list[Value]:
-    return [b.arrange(b.convert(x, dtype), layout) for x, layout, dtype in results]
-
-
-def _emit(
-    b: LabelledBuilder, instance: Instance, result_layouts: Sequence[Layout]
-) -> tuple[list[Labelled], Labelled | None]:
-    """Gives the results, and the doubt apart."""
+def _emit(b: LabelledBuilder, instance: Instance) -> tuple[dict[str, Labelled], Labelled | None]:
+    """Gives the results by name, and the doubt apart."""
     attention, residuals, roles = instance.attention, instance.residuals, instance.attention.roles
     operands = {
         name: b.arrange(x, layout if name in _REQUIRED else smallest(layout, x.axes))
@@ -172,7 +157,8 @@ def _emit(
     name, values = BACKWARD if residuals else FORWARD, [*operands.values(), *saved]
     results = list(b.plain.composite(name, VERSION, values, attributes, decomposition))
     doubt = Labelled(results.pop(), ()) if instance.has_doubt else None
-    return list(map(Labelled, results, result_layouts)), doubt
+    pairs = zip(instance.result_types.items(), results, strict=True)
+    return {name: Labelled(x, layout) for (name, (layout, _)), x in pairs}, doubt
 
 
 def _decomposition(b: LabelledBuilder, instance: Instance) -> list[Value]:

@@ -23,6 +23,7 @@ from stablehlo_passes.composites.attention.description import (
     EmptyRows,
     Form,
     Gradients,
+    Outputs,
     Residuals,
 )
 from stablehlo_passes.composites.attention.formula import Formula, in_band
@@ -86,8 +87,8 @@ class Emitter:
         self.doubts.append(narrowed.doubt)
         return narrowed.narrow(a), narrowed.narrow_values(zero)
 
-    def forward(self) -> tuple[Labelled, Labelled]:
-        """Gives `out` and `lse`. The second is a placeholder if nothing needs it."""
+    def forward(self) -> Outputs:
+        """`lse` is a placeholder if nothing needs it."""
         b, a, narrowed, centre = self._b, self._original, self._narrowed, self._centre
         with_lse = self._form.is_training or self._has_bias or bool(a.sink)
         kept_out, kept_lse, lse = self._parts.forward(with_lse)
@@ -101,10 +102,10 @@ class Emitter:
             out = narrowed.wide_output(kept_out) if narrowed else kept_out
             return b.convert(b.multiply(b.convert(out, F32), share), a.dtype) if share else out
 
-        out, lse = self._formula.with_empty_rows(build_out, lse)
+        outputs = self._formula.with_empty_rows(build_out, lse)
         if self._hides_by_bias:
-            self.doubts.append(doubts.hidden_key_got_through(b, lse))
-        return out, lse
+            self.doubts.append(doubts.hidden_key_got_through(b, outputs.lse))
+        return outputs
 
     def backward(self, residuals: Residuals) -> Gradients:
         b, a = self._b, self._original

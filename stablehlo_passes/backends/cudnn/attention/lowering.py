@@ -117,10 +117,8 @@ def _lowered(
 ) -> Sequence[Value]:
     b, instance = LabelledBuilder(builder), ops.Instance.read(op)
     emitter = Emitter(b, instance.attention, instance.form, target, serials)
-    if instance.residuals:
-        results = instance.backward_results(b, emitter.backward(instance.residuals))
-    else:
-        results = instance.forward_results(b, *emitter.forward())
+    found = emitter.backward(instance.residuals) if instance.residuals else emitter.forward()
+    results = instance.results(b, found)
     if instance.has_doubt:
         return [*results, b.either(*emitter.doubts).value]
     if emitter.doubts:  # No caller will compute it again, so the decomposition must.
