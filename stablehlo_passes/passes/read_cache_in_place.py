@@ -24,7 +24,7 @@ from stablehlo_passes.ir import Builder, Value, walls
 from stablehlo_passes.ir.ops import Broadcast, Dot, DotDims, Reshape
 from stablehlo_passes.ir.types import F32, F64, is_float
 from stablehlo_passes.recognition.placement import Placement
-from stablehlo_passes.recognition.products import label_from_operand
+from stablehlo_passes.recognition.products import label_others
 
 _MOST_COLUMNS = 128
 """Queries times heads. Up to that, a product's time is that of reading its large operand."""
@@ -63,7 +63,7 @@ class _Read:
         *batch, position, head, depth = self.cache.layout
         repeats = pool.get("repeats", self._large.shape[-2] // cache.shape[-2])
         layout = (*batch, position, head + repeats, depth)
-        self._small, self._result, _ = label_from_operand(op, side, layout, pool, "queries")
+        self._small, self._result, _ = label_others(op, side, layout, pool, "queries")
         self._rows = repeats + without(self._small.axes, flatten(layout))
         self._has_keys = op.contracted_dims[side] == (cache.rank - 1,)
 

@@ -33,10 +33,7 @@ class Placement:
     def like(model: Labelled, shardings: Shardings, what: str) -> "Placement":
         """Shard as XLA would have sharded an op's result. `what` names its axes in a remark."""
         assert model.value.producer is not None
-        automatic = shardings.automatic_axes(model.value.producer)
-        if automatic is None:
-            return Placement()
-        return Placement(*automatic, sharded_axes(model, shardings, what))
+        return Placement.agreeing(model.value.producer, [model], shardings, what)
 
     @staticmethod
     def agreeing(

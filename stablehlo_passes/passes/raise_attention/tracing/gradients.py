@@ -46,7 +46,7 @@ def of_q_or_k(trace: ScoreTrace, op: Dot, gradient: Exit) -> Exit | None:
     x = gradient.tensor
     if any(y in trace.terms for y in op.operands if y is not x.value):
         return None
-    other, result, summed = products.label_from_operand(
+    other, result, summed = products.label_others(
         op, op.operands.index(x.value), x.layout, trace.pool, DEPTH
     )
     factor, source = trace.sources.unscaled(other)

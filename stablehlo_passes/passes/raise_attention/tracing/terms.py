@@ -115,7 +115,9 @@ class ScoreTerms(Terms):
                 return self.elementwise(op, x.layout, reach)
             elif isinstance(op, Dot) and self._may_be_weight_gradient(op, x):
                 self.products.append(op)
-                lhs, rhs, summed = products.label_operands(op, x.layout, self._pool, VALUE_DEPTH)
+                lhs, rhs, summed = products.label_others(
+                    op, products.RESULT, x.layout, self._pool, VALUE_DEPTH
+                )
                 return (self.of_factor(lhs) * self.of_factor(rhs)).sum(summed)
         return symbol_for(x) if is_deferred else self.given(x)
 

@@ -24,7 +24,9 @@ class ScoreTrace:
         product = path.product
         layout = tuple(pool.get(dim, size) for dim, size in enumerate(product.result.shape))
         self.scores = Labelled(product.result, layout)
-        self.lhs, self.rhs, self.depth = products.label_operands(product, layout, pool, DEPTH)
+        self.lhs, self.rhs, self.depth = products.label_others(
+            product, products.RESULT, layout, pool, DEPTH
+        )
         self.rules = RULES.extended()
         self.terms = ScoreTerms(self.rules, sources, pool, self.scores.axes)
         self.terms.products.append(product)

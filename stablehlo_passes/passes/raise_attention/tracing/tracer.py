@@ -164,7 +164,7 @@ class _Tracer(Trace[ScoreTerms]):
         term, weights = self.terms[x.value], trace.chain.weights
         if weights is None:
             raise Declined(reasons.other_use(op, after_softmax=False))
-        other, result, summed = products.label_from_operand(
+        other, result, summed = products.label_others(
             op, position, x.layout, trace.pool, VALUE_DEPTH
         )
         if not all(map(term.has_factor, weights.symbols)):
