@@ -239,6 +239,29 @@ def test_no_factor_moves_past_a_select_that_protects_against_it(along):
     assert_near(fused(training(model))(*arguments), expected, "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "devices"),
+    [(2, 1, 1), (5, 1, 1), (1, 2, 1), (3, 2, 1), (4, 1, 2), (2, 1, 2)],
+)
+def test_a_replay_cuts_the_batch_or_the_heads_where_it_can(monkeypatch, batch, heads, devices):
+    monkeypatch.setattr(chunks, "_FEW_SCORES", 0)
+    monkeypatch.setattr(chunks, "_USUAL_CHUNKS", 2)
+
+    def step(d_out, *inputs):
+        def layer(q, k, v, bias):
+            return attend(q, k, v, lambda s: jnp.where(SAME_DOCUMENT, s + bias, -1e4))
+
+        out, backward = jax.vjp(layer, *inputs)
+        return out, *backward(d_out)
+
+    arrays = [normal((batch, LENGTH, heads, 16), "bfloat16", seed) for seed in range(4)]
+    arrays[1][-1, 0, 0] *= 4096  # Its scores outweigh the fill.
+    bias = normal((LENGTH, LENGTH), "bfloat16", 4)
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], "data")
+    placed = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("data")))
+    assert_near(fused(step)(*placed, bias), exactly(step, *arrays, bias), "bfloat16")
+
+
 @pytest.mark.parametrize("most_written_out", [32, 2], ids=["written out", "in a loop"])
 def test_chunks_of_a_replay(monkeypatch, most_written_out):
     monkeypatch.setattr(chunks, "_FEW_SCORES", 0)
@@ -271,3 +294,15 @@ def test_the_guard_needs_no_wait_and_less_memory_than_the_original(dtype):
     before, after = map(programs.estimate, (text, rewritten))
     assert after.host_waits == 0
     assert after.compiled.temporary_bytes < before.compiled.temporary_bytes
+
+
+@pytest.mark.xla_gpu
+def test_the_guard_of_short_sequences_needs_no_more_memory_than_the_original():
+    def layer(x, w, real):
+        return masked(*jnp.einsum("bte,ndhe->nbthd", x, w), real)
+
+    x, w = (jax.ShapeDtypeStruct(x, "bfloat16") for x in [(64, 128, 768), (3, 64, 12, 768)])
+    text = lower(layer, x, w, np.ones((64, 1, 1, 128), bool))
+    rewritten = shp.rewrite(text, PIPELINE, target="cuda:sm_90").text
+    before, after = (programs.estimate(x).compiled.temporary_bytes >> 20 for x in (text, rewritten))
+    assert after <= before

@@ -1,4 +1,4 @@
-"""Computes an attention a chunk of queries at a time, so that the scores are never stored whole.
+"""Computes an attention a chunk at a time, so that the scores are never stored whole.
 
 The chunks are written out one after the other, because a loop inside the guard would make the host
 wait. Only scores that no GPU could hold, and that `jax.jit` therefore can't run, get a loop.
@@ -7,7 +7,7 @@ wait. Only scores that no GPU could hold, and that `jax.jit` therefore can't run
 import math
 from collections.abc import Callable, Sequence
 
-from stablehlo_passes.analysis.axes import Labelled, flatten
+from stablehlo_passes.analysis.axes import Axis, Labelled, flatten
 from stablehlo_passes.analysis.labelled_builder import LabelledBuilder, spread
 from stablehlo_passes.composites.attention.roles import Roles
 from stablehlo_passes.ir import Value
@@ -26,7 +26,7 @@ _MOST_CHUNKS_WRITTEN_OUT = 32
 Part = Callable[[Labelled], Labelled]
 """Takes a chunk's part of any tensor."""
 Compute = Callable[[LabelledBuilder, Part], Sequence[Labelled]]
-"""Gives a chunk's rows of each result that has queries, and its share of the sum of any other."""
+"""Gives a chunk's part of each result that has the axis, and its share of the sum of any other."""
 
 
 def in_chunks(
@@ -36,10 +36,11 @@ def in_chunks(
     scores = b.size(flatten(roles.scores))
     if scores <= _FEW_SCORES or not roles.queries:
         return compute(b, lambda x: x)
-    axis, plain = max(roles.queries, key=lambda axis: axis.size), b.plain
-    usual = _fewest_chunks(b, scores, like)
-    size = math.ceil(axis.size / max(usual, scores / _MOST_SCORES_IN_A_CHUNK))
-    count, rest = divmod(axis.size, size)
+    wanted = max(_fewest_chunks(b, scores, like), math.ceil(scores / _MOST_SCORES_IN_A_CHUNK))
+    axis, plain = _axis_to_cut(b, roles, wanted), b.plain
+    length = b.size([axis])
+    size = math.ceil(length / wanted)
+    count, rest = divmod(length, size)
     layouts = [spread(x.axes) for x in like]
 
     def advance(size: int, start: Value, *so_far: Value) -> Sequence[Value]:
@@ -74,6 +75,16 @@ def in_chunks(
             state = advance(size, *state)
     state = advance(rest, *state) if rest else state
     return list(map(Labelled, state[1:], layouts))
+
+
+def _axis_to_cut(b: LabelledBuilder, roles: Roles, count: int) -> Axis:
+    """The batch or the heads if they give that many chunks, since each chunk of the queries needs
+    copies of all of k and v, and adds to all of their gradients.
+    """
+    for axis in (*roles.batch, *roles.key_heads):
+        if (length := b.size([axis])) % count == 0 or length >= count * count:
+            return axis
+    return max(roles.queries, key=lambda axis: axis.size)
 
 
 def _fewest_chunks(b: LabelledBuilder, scores: int, like: Sequence[Labelled]) -> int:
