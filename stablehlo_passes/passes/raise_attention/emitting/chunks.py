@@ -38,7 +38,7 @@ def in_chunks(
         return compute(b, lambda x: x)
     wanted = max(_fewest_chunks(b, scores, like), math.ceil(scores / _MOST_SCORES_IN_A_CHUNK))
     axis, plain = _axis_to_cut(b, roles, wanted), b.plain
-    length = b.size([axis])
+    length = b.size((axis,))
     size = math.ceil(length / wanted)
     count, rest = divmod(length, size)
     layouts = [spread(x.axes) for x in like]
@@ -82,7 +82,7 @@ def _axis_to_cut(b: LabelledBuilder, roles: Roles, count: int) -> Axis:
     copies of all of k and v, and adds to all of their gradients.
     """
     for axis in (*roles.batch, *roles.key_heads):
-        if (length := b.size([axis])) % count == 0 or length >= count * count:
+        if (length := b.size((axis,))) % count == 0 or length >= count * count:
             return axis
     return max(roles.queries, key=lambda axis: axis.size)
 
