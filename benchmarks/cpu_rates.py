@@ -57,6 +57,7 @@ SHAPES = [
     *(Shape(n, 16, 3, 20, rank=3, in_loop=False) for n in (1, 8, 16, 48)),
     *(Shape(n, 16, 3, 20, rank=3, in_loop=False, is_gradient=True) for n in (4, 16)),
     *(Shape(n, n, 3, 32, is_gradient=True) for n in (16, 32)),
+    *(Shape(n, n, 5, 28, groups=n, in_loop=False, is_gradient=True) for n in (4, 24, 96, 384)),
 ]
 
 

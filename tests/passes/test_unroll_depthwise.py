@@ -15,10 +15,10 @@ PASS = "unroll-depthwise"
 NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
 
 
-def layer(strides=(1, 1), padding="SAME", numbers=NHWC, **options):
+def layer(strides=(1, 1), padding="SAME", numbers=NHWC, groups=6, **options):
     def function(x, w):
         y = jax.lax.conv_general_dilated(
-            x, w, strides, padding, dimension_numbers=numbers, feature_group_count=6, **options
+            x, w, strides, padding, dimension_numbers=numbers, feature_group_count=groups, **options
         )
         return jnp.tanh(y / 8)
 
@@ -74,6 +74,23 @@ def test_a_filter_s_gradient_over_a_sharded_batch_stays():
     report = sharded_report(PASS, step, *values)
     assert len(report.rewrites(PASS)) == 2
     assert "a loop over a sharded batch" in report.declines(PASS)[0].message
+
+
+@pytest.mark.parametrize(
+    ("image", "size", "is_unrolled"),
+    [
+        ((8, 28, 28, 192), 3, True),
+        ((64, 14, 14, 96), 3, True),
+        ((64, 7, 7, 256), 5, True),
+        ((8, 64, 64, 24), 5, False),
+        ((64, 7, 7, 3), 7, False),
+    ],
+)
+def test_which_filters_gradients_default_takes_for_a_cpu(image, size, is_unrolled):
+    step = jax.grad(lambda w, x, dy: (layer(groups=image[-1])(x, w) * dy).sum())
+    given = (jax.ShapeDtypeStruct(x, "float32") for x in [(size, size, 1, image[-1]), image, image])
+    rewrites = shp.rewrite(lower(step, *given), target="cpu").report.rewrites(PASS)
+    assert any("filter's gradient" in each.message for each in rewrites) == is_unrolled
 
 
 def unrolled_for_cuda(function, size, dtype):

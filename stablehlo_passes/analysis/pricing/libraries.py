@@ -61,6 +61,8 @@ _VOLUME_TAP, _VOLUME_CHANNEL = 3, 1.5
 """In three dimensions the library gathers a tap's channels one by one."""
 _ACROSS_GROUPS = 1
 """The gradient of a grouped filter multiplies every group with every other, in a plain loop."""
+_ACROSS_CHANNELS, _FEWEST_CHANNELS = 0.01, 24
+"""That of a depthwise filter does so in the library, and is no faster for fewer channels."""
 _TRANSPOSING = 6
 """For each element of the images, in the gradient of a 1x1 filter."""
 _UNUSUAL = 5
@@ -75,6 +77,8 @@ _SLOWEST_GRADIENT_LOOP = 0.8
 """That of a filter's gradient slows down less."""
 _FEW_CHANNELS = 32
 """That of a 1x1 convolution slows down with its input channels, and has the usual speed here."""
+_SCALAR_MULTIPLICATION, _UNVECTORIZED_CHANNELS = 0.4, range(9, 33)
+"""XLA's own loops over that many channels run no faster than scalar code."""
 _COMPARISON, _TOP_K = 6, 3
 """For each element: one of a sort's log(n) comparisons, and `top_k`'s look at it."""
 _PLAIN_COMPARISON = 1.5
@@ -251,6 +255,8 @@ def _cpu_convolution(op: Convolution) -> float:
         slowest = _SLOWEST_GRADIENT_LOOP if is_filter_gradient(op) else _SLOWEST_LOOP
         return work * min(_FASTEST_LOOP * growth, slowest) * 1e-9
     overhead = _CALL + op.result.type.size / outputs * _patch_nanoseconds(op) if slides else 0
+    if op.batch_groups > 1:
+        return (overhead + work * max(groups, _FEWEST_CHANNELS) * _ACROSS_CHANNELS) * 1e-9
     if not slides and math.prod(op.taps) > 1 and is_filter_gradient(op):
         overhead += (op.lhs.type.size + op.rhs.type.size) * _TRANSPOSING
     overhead += repacks_large_filter(op) * op.rhs.type.size * _REPACKING
@@ -260,15 +266,23 @@ def _cpu_convolution(op: Convolution) -> float:
 def _patch_nanoseconds(op: Convolution) -> float:
     """What the library needs to gather the patch of one pixel and group."""
     taps = math.prod(op.taps)
-    if len(op.taps) > 2 and not op.is_grouped:
+    if len(op.taps) > 2 and op.feature_groups == 1:
         return taps * (_VOLUME_TAP + _VOLUME_CHANNEL * op.rhs.shape[op.dims.kernel_input])
-    is_gradient = op.batch_groups > 1 or (op.is_grouped and math.prod(op.window.lhs_dilation) > 1)
+    if op.batch_groups > 1:
+        return taps * _DEPTHWISE_GATHERING
+    is_gradient = op.is_grouped and math.prod(op.window.lhs_dilation) > 1
     is_usual = len(op.taps) < 3 and op.lhs.dtype in (F32, *HALF_TYPES) and not is_gradient
     if is_usual and is_depthwise(op):
         return _DEPTHWISE_PIXEL + taps * _DEPTHWISE_TAP
     per_tap = _GROUPED_GATHERING if op.is_grouped else _GATHERING
     per_tap = _DEPTHWISE_GATHERING if is_depthwise(op) else per_tap
     return taps * per_tap * (1 if is_usual else _UNUSUAL)
+
+
+def unvectorized_seconds(op: Convolution) -> float:
+    """What a depthwise filter's gradient loses as a loop over rows, if it has few channels."""
+    is_scalar = op.batch_groups in _UNVECTORIZED_CHANNELS
+    return is_scalar * op.multiplications * _SCALAR_MULTIPLICATION * 1e-9
 
 
 def repacks_large_filter(op: Convolution) -> bool:

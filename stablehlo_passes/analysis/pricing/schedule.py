@@ -13,6 +13,8 @@ from stablehlo_passes.ir.types import long_axes
 from stablehlo_passes.ir.walks import by_key
 
 _LONGEST_FUSED_ROW = 1 << 14
+_CACHED_BYTES, _CACHE_SPEED_UP = 1 << 19, 4
+"""A CPU's core keeps this much of a value at hand, and reads it at least this much faster."""
 _NO_WORK = ("constant", "optimization_barrier", "tuple", "get_tuple_element", "create_token")
 _LAYOUT_ONLY = ALIASES | {"transpose", "reverse"}
 _EPILOGUE = ALIASES | {"add", "maximum", "broadcast_in_dim", "constant"}
@@ -27,6 +29,8 @@ class Device(NamedTuple):
     shard_count: Callable[[Sequence[Value]], int]
     is_known: Callable[[Value], bool]
     """Whether a value is computed before the program runs."""
+    stays_on_one_core: bool
+    """XLA:CPU runs a loop that calls no library so, and its tiles stay in that core's cache."""
 
 
 class Schedule:
@@ -43,6 +47,7 @@ class Schedule:
                 (self._stages[x] + _must_finish_first(x) for x in earlier), default=0
             )
         self._in_registers: set[tuple[Value, int]] = set()
+        self._in_cache: set[Value] = set()
 
     def seconds(self, kernel: Kernel, operands: Sequence[Value]) -> Iterator[float]:
         """The time of each launch for it: none, its own, and any of a copy that XLA makes.
@@ -72,7 +77,16 @@ class Schedule:
                 writer = self._writers.get(x)
                 if not (writer and _can_transpose(writer)) and not self._device.is_known(x):
                     yield launch + 2 * self._device.bytes_of(x) / rates.bytes_per_second
-        yield launch + max((sum(reads.values()) + written) / rates.bytes_per_second, arithmetic)
+        moved = sum(self._traffic(x, n) for x, n in (*reads.items(), (op.results[0], written)))
+        yield launch + max(moved / rates.bytes_per_second, arithmetic)
+
+    def _traffic(self, value: Value, touched: float) -> float:
+        """The bytes from memory that take as long. A large value's tile is fetched once a turn."""
+        if not self._device.stays_on_one_core or touched > _CACHED_BYTES:
+            return touched
+        is_cached = value in self._in_cache or self._device.bytes_of(value) <= _CACHED_BYTES
+        self._in_cache.add(value)
+        return touched / _CACHE_SPEED_UP if is_cached else touched
 
     def _is_epilogue(self, kernel: Kernel) -> bool:
         """Whether cuDNN or cuBLAS does it while writing: a bias, a residual and a ReLU."""

@@ -15,6 +15,8 @@ import math
 from dataclasses import dataclass
 
 from stablehlo_passes.analysis.convolutions import is_depthwise
+from stablehlo_passes.analysis.cost import Change
+from stablehlo_passes.analysis.pricing.libraries import unvectorized_seconds
 from stablehlo_passes.analysis.shardings import Shardings
 from stablehlo_passes.backends import cpu_borders
 from stablehlo_passes.errors import Cause, Declined, Reason
@@ -64,7 +66,8 @@ class UnrollDepthwise(Rule[Convolution]):
         if needs_guard:
             result = cpu_borders.guarded(b, result, op.rhs, lambda: b.clone(op, op.operands).result)
         what = "filter's gradient" if is_gradient else "convolution"
-        return Rewrite(f"unrolled a {'x'.join(map(str, taps))} depthwise {what}", result)
+        text = f"unrolled a {'x'.join(map(str, taps))} depthwise {what}"
+        return Rewrite(text, result, unseen=Change(0, unvectorized_seconds(op)))
 
 
 def _require_support(conv: Convolution, taps: int, shardings: Shardings) -> None:
