@@ -1,6 +1,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -51,7 +52,7 @@ def test_all_three_directions_of_grouped_layers(seed):
 
 
 def filter_gradient(x, dy, taps, **options):
-    w = np.ones((*taps, x.shape[-1], dy.shape[-1]), x.dtype)
+    w = jnp.ones((*taps, x.shape[-1], dy.shape[-1]), x.dtype)
     return jax.vjp(partial(channels_last, x, **options), w)[1](dy)[0]
 
 
