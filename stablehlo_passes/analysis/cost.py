@@ -226,7 +226,7 @@ class CostModel:
                 needed.update(inputs[op])
         kernels = fusion.kernels_of(inputs, outputs, self.rates, self.bytes_of)
         count = self._shardings.shard_count
-        is_plain = self.rates is CPU and any(_is_plain_loop(x.root.block) for x in kernels[-1:])
+        is_plain = bool(kernels) and self._is_plain_loop(kernels[-1].root.block)
         device = Device(
             self.rates, self._triton_gemm, self.bytes_of, count, self._is_known, is_plain
         )
@@ -256,12 +256,18 @@ class CostModel:
             # One more kernel counts the turns.
             turn = [*bodies[1], Price(op, self.rates.launch_seconds)]
             count = self._turns(op)
-            if self.rates is CPU and _is_plain_loop(op.regions[1]):
+            if self._is_plain_loop(op.regions[1]):
                 saved = (1 - _LAUNCH_IN_A_PLAIN_LOOP) * self.rates.launch_seconds
                 turn = [x._replace(seconds=x.seconds - saved) for x in turn]
             return [Price(x.op, count * x.seconds, count * x.launches) for x in turn]
         choosing = [Price(op, self.rates.launch_seconds)] if len(bodies) > 1 else []
         return (min if op.attribute(OWN_REGION) else self._branch)(bodies, key=total) + choosing
+
+    def _is_plain_loop(self, block: Block) -> bool:
+        """Whether it is part of a loop on a CPU, and has no library call, loop or branch."""
+        if self.rates is not CPU or not isinstance(block.owner, While):
+            return False
+        return all(fusion.is_generated_by_xla(op) for op in block.ops if op.operands and op.results)
 
     def _is_known(self, value: Value) -> bool:
         return value in self._fixed or self._constants.is_from_constants(value)
@@ -297,12 +303,6 @@ def _by_op(prices: Iterable[Price]) -> list[Price]:
 def _is_priced_with(op: Op, block: Block) -> bool:
     """Whether a rewrite beside it may change its price, unlike that of a loop or a return."""
     return bool(op.results) and not _has_body(op) and op.block == block and op.is_static
-
-
-def _is_plain_loop(block: Block) -> bool:
-    """Whether it is part of a loop, and has no library call, loop or branch of its own."""
-    computing = (op for op in block.ops if op.operands and op.results)
-    return isinstance(block.owner, While) and all(map(fusion.is_generated_by_xla, computing))
 
 
 def _has_body(op: Op) -> bool:

@@ -59,7 +59,7 @@ class _Read:
     def __init__(self, op: Dot, side: int, cache: Value) -> None:
         """`cache` is the operand on that side, or what it is before the model repeats its heads."""
         self._op, self._large, pool = op, op.operands[side], AxisPool()
-        self.cache = Labelled(cache, tuple(map(pool.get, range(cache.rank), cache.shape)))
+        self.cache = pool.labelled(cache, range(cache.rank))
         *batch, position, head, depth = self.cache.layout
         repeats = pool.get("repeats", self._large.shape[-2] // cache.shape[-2])
         layout = (*batch, position, head + repeats, depth)

@@ -10,7 +10,6 @@ import graphlib
 from collections.abc import Iterable, Iterator
 
 from stablehlo_passes.framework.simplification import reordering
-from stablehlo_passes.framework.simplification.permutations import inverse
 from stablehlo_passes.framework.simplification.regions import Plan, Region
 from stablehlo_passes.ir import Op, Rewriter, Value
 from stablehlo_passes.ir.ops import Reduce, Transpose
@@ -63,7 +62,7 @@ def _rebuild(plan: Plan, rewriter: Rewriter) -> None:
         ]
         results = reordering.rebuild(rewriter, op, operands, orders)
         for old, new in zip(op.results, results, strict=True):
-            restored[old] = rewriter.transpose(new, inverse(orders.results))
+            restored[old] = rewriter.untranspose(new, orders.results)
             if not isinstance(op, Reduce):
                 moved[old] = new
     rewriter.replace_values(restored)

@@ -49,7 +49,7 @@ def prepare_kernels(rewriter: Rewriter, frozen: FrozenValues, target: Target) ->
             order = (dims.kernel_output, *dims.kernel_spatial, dims.kernel_input)
             dtype = conv.rhs.dtype
         elif target.is_cpu and frozen.reads_weights(conv.rhs) and _is_widened_on_cpu(conv):
-            order, dtype = (*dims.kernel_spatial, dims.kernel_input, dims.kernel_output), F32
+            order, dtype = dims.orders[1], F32
         else:
             continue
         _give_kernel(rewriter, conv, prepared(frozen.origin(conv.rhs), order, dtype), order)

@@ -114,5 +114,5 @@ class Emitter:
         """A call's result, in the shape and type of the op's."""
         b = self._rewriter
         x = b.slice_to(x, (*x.shape[:-1], self._channels))
-        x = b.transpose(x, map(self._order.index, range(x.rank))) if x.rank > 1 else x
+        x = b.untranspose(x, self._order) if x.rank > 1 else x
         return b.convert(x, like.dtype)

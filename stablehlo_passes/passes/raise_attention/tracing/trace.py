@@ -22,10 +22,9 @@ class ScoreTrace:
     def __init__(self, path: Path, sources: Sources, pool: AxisPool) -> None:
         self.path, self.sources, self.pool = path, sources, pool
         product = path.product
-        layout = tuple(pool.get(dim, size) for dim, size in enumerate(product.result.shape))
-        self.scores = Labelled(product.result, layout)
+        self.scores = pool.labelled(product.result, range(product.result.rank))
         self.lhs, self.rhs, self.depth = products.label_others(
-            product, products.RESULT, layout, pool, DEPTH
+            product, products.RESULT, self.scores.layout, pool, DEPTH
         )
         self.rules = RULES.extended()
         self.terms = ScoreTerms(self.rules, sources, pool, self.scores.axes)
